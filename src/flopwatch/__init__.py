@@ -1,0 +1,70 @@
+"""What a PyTorch model costs: FLOPs, parameters, bytes, memory and time, per module and per operator."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from flopwatch.errors import FlopwatchError, InputError, UncountedError, UncountedWarning
+from flopwatch.report.cost import Cost
+from flopwatch.report.records import Hardware
+from flopwatch.report.report import Report
+from flopwatch.rules.call import Call, Part, TensorSpec
+from flopwatch.rules.table import rule
+from flopwatch.version import __version__
+
+if TYPE_CHECKING:
+    from flopwatch.capture.count import count
+    from flopwatch.capture.counter import Counter
+    from flopwatch.capture.declare import declare
+    from flopwatch.capture.timing.profile import profile
+    from flopwatch.capture.timing.profiler import Profiler
+    from flopwatch.report.differences import diff
+    from flopwatch.report.saved import load
+    from flopwatch.training.monitor import Monitor
+
+__all__ = [
+    "Call",
+    "Cost",
+    "Counter",
+    "FlopwatchError",
+    "Hardware",
+    "InputError",
+    "Monitor",
+    "Part",
+    "Profiler",
+    "Report",
+    "TensorSpec",
+    "UncountedError",
+    "UncountedWarning",
+    "__version__",
+    "count",
+    "declare",
+    "diff",
+    "load",
+    "profile",
+    "rule",
+]
+
+# Imported on first use, so that `import flopwatch` does not import torch.
+_HOMES = {
+    "count": "capture.count",
+    "Counter": "capture.counter",
+    "declare": "capture.declare",
+    "profile": "capture.timing.profile",
+    "Profiler": "capture.timing.profiler",
+    "diff": "report.differences",
+    "load": "report.saved",
+    "Monitor": "training.monitor",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'flopwatch' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"flopwatch.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,1 @@
+"""Watches a model run, and turns what it sees into a Report."""

@@ -1,0 +1,1 @@
+"""Results as plain data: costs, rows, reports, their differences and the saved format. Needs no torch."""

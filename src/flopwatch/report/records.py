@@ -1,0 +1,118 @@
+"""The plain records that a report is made of. Their fields are the saved format: see `saved.py` before changing one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, get_args
+
+Phase = Literal["forward", "backward", "recompute", "optimizer"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
+
+Attention = Literal["dense", "masked"]
+
+OVERHEAD = "(overhead)"
+"""The `op` of rows that hold a module's time between operators: Python, dispatch, an idle device."""
+
+
+class Row(NamedTuple):
+    """The calls of one operator on the same shapes, in one module and phase. Figures are totals over the calls."""
+
+    module: str
+    phase: Phase
+    op: str
+    inputs: str = ""
+    """The shapes of the tensor arguments, such as "4x128, 128x256". Empty for views."""
+    dtype: str = ""
+    """The dtype that the arithmetic ran in."""
+    calls: int = 1
+    macs: int = 0
+    other_flops: int = 0
+    bytes: int = 0
+    communicated_bytes: int = 0
+    """The payload of a collective."""
+    uncounted: str | None = None
+    """Why these calls have no price. None if they have one."""
+    seconds: float | None = None
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.macs + self.other_flops
+
+
+class ModuleRecord(NamedTuple):
+    """One module. Figures leave its submodules out, and a tied weight belongs to its first owner."""
+
+    path: str
+    type: str
+    calls: int = 0
+    params: int = 0
+    trainable_params: int = 0
+    tied_params: int = 0
+    """Elements that this module uses, and that are counted under an earlier one."""
+    active_params: int | None = None
+    """The elements that one token meets, where routing makes that fewer than `params`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """What ran, and under which conventions."""
+
+    model: str = ""
+    inputs: str = ""
+    mode: str = ""
+    """"train" or "eval"; empty if there was no module."""
+    device: str = ""
+    attention: Attention = "dense"
+    weight_free: bool = False
+    samples: int | None = None
+    tokens: int | None = None
+    cache_bytes: int | None = None
+    """The size of the key-value cache, for a prefill or decode step."""
+    notes: tuple[str, ...] = ()
+    """Assumptions and limits that every rendering shows."""
+    torch_version: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """How the rows' seconds were measured."""
+
+    method: str
+    """One sentence for the reader."""
+    repeats: tuple[float, ...] = ()
+    """The seconds of each timed step. The rows add up to their median."""
+    breakdown: Literal["operator", "module", "phase"] = "operator"
+    """The finest level that has times of its own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """Live tensor storage at its peak, in bytes."""
+
+    parameters: int = 0
+    gradients: int = 0
+    optimizer_state: int = 0
+    activations: int = 0
+    other: int = 0
+    by_module: dict[str, int] = field(default_factory=dict)
+    """What each module holds at the peak, submodules left out."""
+    curve: tuple[tuple[Phase, int], ...] = ()
+    """Live bytes over the step, in program order, thinned so that the peak stays."""
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.parameters + self.gradients + self.optimizer_state + self.activations + self.other
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """The limits of one device."""
+
+    name: str
+    peak_flops: dict[str, float]
+    """Dense matmul FLOP/s by dtype name: "float64", "float32", "tf32", "bfloat16", "float16", "fp8", "int8", "fp4"."""
+    bandwidth: float
+    """Bytes per second."""
+    memory_bytes: int | None = None
+    origin: Literal["rated", "measured", "given"] = "given"
+    source: str = ""

@@ -1,0 +1,209 @@
+"""The Report: rows of priced work, and selections of them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from flopwatch.errors import InputError, UnknownNameError, did_you_mean
+from flopwatch.files import PathLike
+from flopwatch.report import paths
+from flopwatch.report.records import PHASES, Attention, Hardware, Memory, ModuleRecord, Row, Run, Timing
+
+if TYPE_CHECKING:
+    from flopwatch.hardware.roofline import Roofline
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Report:
+    """What a run cost. Selections are Reports too, and compose in any order."""
+
+    rows: tuple[Row, ...] = ()
+    modules: tuple[ModuleRecord, ...] = ()
+    """Parents before children. Every row's module is here, and so are its ancestors up to `root`."""
+    run: Run = field(default_factory=Run)
+    timing: Timing | None = None
+    memory: Memory | None = None
+    hardware: Hardware | None = None
+    """The device that renderings hold this run against."""
+    root: str = ""
+    """The path of the selected module."""
+    selection: tuple[str, ...] = ()
+    """The selections that led here, in words. Empty for a whole run."""
+
+    @cached_property
+    def macs(self) -> int:
+        return sum(row.macs for row in self.rows)
+
+    @property
+    def matmul_flops(self) -> int:
+        return 2 * self.macs
+
+    @cached_property
+    def other_flops(self) -> int:
+        return sum(row.other_flops for row in self.rows)
+
+    @property
+    def flops(self) -> int:
+        return self.matmul_flops + self.other_flops
+
+    @cached_property
+    def bytes(self) -> int:
+        return sum(row.bytes for row in self.rows)
+
+    @property
+    def communicated_bytes(self) -> int:
+        return sum(row.communicated_bytes for row in self.rows)
+
+    @property
+    def calls(self) -> int:
+        return sum(row.calls for row in self.rows)
+
+    @property
+    def params(self) -> int:
+        return sum(module.params for module in self.modules)
+
+    @property
+    def trainable_params(self) -> int:
+        return sum(module.trainable_params for module in self.modules)
+
+    @property
+    def active_params(self) -> int:
+        """The parameters that one token meets: fewer than `params` in a mixture of experts."""
+        return sum(module.params if module.active_params is None else module.active_params for module in self.modules)
+
+    @property
+    def uncounted(self) -> dict[str, int]:
+        """Calls by operator name, for whatever has no price. Empty means that the totals are complete."""
+        calls: dict[str, int] = {}
+        for row in self.rows:
+            if row.uncounted is not None:
+                calls[row.op] = calls.get(row.op, 0) + row.calls
+        return calls
+
+    @property
+    def uncounted_reasons(self) -> dict[str, str]:
+        return {row.op: row.uncounted for row in self.rows if row.uncounted is not None}
+
+    @property
+    def attention(self) -> Attention:
+        return self.run.attention
+
+    @cached_property
+    def seconds(self) -> float | None:
+        """None where time was not measured, or not at the level of this selection."""
+        if self.timing is None:
+            return None
+        measured = [row.seconds for row in self.rows if row.seconds is not None]
+        return sum(measured, 0.0) if measured or self.timing.breakdown == "operator" else None
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """None unless memory was measured. A peak belongs to the whole run, so selections have none."""
+        return None if self.memory is None else self.memory.peak_bytes
+
+    def phase(self, name: str) -> Report:
+        if name not in PHASES:
+            raise UnknownNameError(f"There is no phase {name!r}. The phases are {', '.join(PHASES)}.")
+        return self._select(f"phase {name}", rows=tuple(row for row in self.rows if row.phase == name))
+
+    def op(self, name: str) -> Report:
+        """The calls of one operator, such as "aten::mm"."""
+        return self._select(f"operator {name}", rows=tuple(row for row in self.rows if row.op == name))
+
+    def module(self, path: str) -> Report:
+        """A module with its descendants. It takes the names of `named_modules()`, and the keys of `by_module`."""
+        known = {module.path for module in self.modules}
+        if path in known:
+            return self._select_modules(path, path, lambda other: paths.is_within(other, path))
+        if (owner := paths.owner_named(path)) in known and owner is not None:
+            return self._select_modules(path, owner, lambda other: other == owner)
+        if paths.is_within(self.root, path):
+            return self
+        hint = did_you_mean(path, known) or " The names are those of named_modules()."
+        raise UnknownNameError(f"This report has no module {path!r}.{hint}")
+
+    def by_phase(self) -> dict[str, Report]:
+        """The phases that ran."""
+        present = {row.phase for row in self.rows}
+        return {name: self.phase(name) for name in PHASES if name in present}
+
+    def by_op(self) -> dict[str, Report]:
+        """Operators, most FLOPs first."""
+        groups: dict[str, list[Row]] = defaultdict(list)
+        for row in self.rows:
+            groups[row.op].append(row)
+        reports = {name: self._select(f"operator {name}", rows=tuple(rows)) for name, rows in groups.items()}
+        return dict(sorted(reports.items(), key=lambda item: (-item[1].flops, -item[1].bytes)))
+
+    def by_module(self, depth: int | None = None) -> dict[str, Report]:
+        """Parts that add up to this report: the modules `depth` levels down, or the leaves.
+
+        A parent's work beside its submodules is under "<parent> (own)".
+        """
+        if depth is not None and depth < 0:
+            raise InputError(f"depth must be 0 or more, or None for the leaves, not {depth}.")
+        limit = None if depth is None else paths.depth_of(self.root) + depth
+        part_of = {module.path: ".".join(module.path.split(".")[:limit]) for module in self.modules}
+        modules: dict[str, list[ModuleRecord]] = defaultdict(list)
+        rows: dict[str, list[Row]] = defaultdict(list)
+        for module in self.modules:
+            modules[part_of[module.path]].append(module)
+        for row in self.rows:
+            rows[part_of[row.module]].append(row)
+
+        parents = {paths.parent_of(path) for path in modules if path != self.root}
+        parts = {}
+        for path, members in modules.items():
+            if path in parents and not rows[path] and not members[0].params:
+                continue
+            name = paths.own_name(path) if path in parents else path
+            parts[name] = self._select(f"module {name}", rows=tuple(rows[path]), modules=tuple(members), root=path)
+        return parts
+
+    def to_dicts(self) -> list[dict[str, Any]]:
+        """One dictionary per row, for `pandas.DataFrame`. Every numeric column adds up to its total."""
+        return [{**row._asdict(), "matmul_flops": 2 * row.macs, "flops": row.flops} for row in self.rows]
+
+    def roofline(self, hardware: Hardware | str | None = None) -> Roofline:
+        """This work against a device's limits: a known device's name, your own figures, or the device it ran on."""
+        from flopwatch.hardware.roofline import roofline
+
+        return roofline(self, hardware)
+
+    def save(self, path: PathLike) -> None:
+        """Write the report, whole or not at all. The extension picks the format."""
+        from flopwatch.render.formats import save
+
+        save(self, path)
+
+    def __str__(self) -> str:
+        from flopwatch.render.terminal import plain_text
+
+        return plain_text(self)
+
+    def __repr__(self) -> str:
+        gap = f", {sum(self.uncounted.values()):,} calls uncounted" if self.uncounted else ""
+        name = " ".join(filter(None, ["Report", self.run.model, *(f"[{step}]" for step in self.selection)]))
+        return f"<{name}: {self.macs:,} MACs, {self.flops:,} FLOPs, {self.params:,} parameters{gap}>"
+
+    def _repr_html_(self) -> str:
+        from flopwatch.render.notebook import notebook_html
+
+        return notebook_html(self)
+
+    def _select(self, step: str, **changes: Any) -> Report:
+        return replace(self, memory=None, selection=(*self.selection, step), **changes)
+
+    def _select_modules(self, name: str, root: str, keep: Callable[[str], bool]) -> Report:
+        if not name:
+            return self
+        return self._select(
+            f"module {name}",
+            rows=tuple(row for row in self.rows if keep(row.module)),
+            modules=tuple(module for module in self.modules if keep(module.path)),
+            root=root,
+        )

@@ -1,0 +1,1 @@
+"""The operators that have MACs: products, convolutions, attention and recurrence."""
