@@ -1,0 +1,126 @@
+"""The `flopwatch` command.
+
+Each command is one file in this package, named after it, with a docstring (its `--help` text) and two functions:
+
+    def add_arguments(parser: argparse.ArgumentParser) -> None
+    def run(options: argparse.Namespace) -> int      # the exit status
+
+Only the chosen command's file is imported. It imports torch inside `run`, so that its `--help` is quick. It raises
+InputError for bad input, and `main` turns that into a message and a status. `output.py` has the shared output flags.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+from flopwatch.cli.messages import say
+from flopwatch.errors import FlopwatchError, InputError, UncountedWarning, did_you_mean
+from flopwatch.version import __version__
+
+COMMANDS = {
+    "count": "Count a model's FLOPs, parameters, bytes and memory",
+    "profile": "Count a model and time it",
+    "run": "Profile one step of an unchanged script",
+    "show": "Print a saved report, or convert it",
+    "diff": "Compare two saved reports, or hold one to a budget",
+    "trace": "Count a torch.profiler trace",
+    "bench": "Benchmark an operator's implementations",
+    "hardware": "Show this machine's peaks, and the known devices",
+}
+
+FAILED, BAD_INPUT = 1, 2
+# What a shell reports for a process that SIGINT or SIGPIPE ended.
+INTERRUPTED, PIPE_CLOSED = 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+        return status
+    except _HelpPrinted:
+        return 0
+    except FlopwatchError as error:
+        say(f"flopwatch: {error}")
+        return BAD_INPUT if isinstance(error, InputError) else FAILED
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes standard output again as it exits, and would complain.
+        with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        return PIPE_CLOSED
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if not arguments or arguments[0] not in COMMANDS:
+        _explain(arguments)
+    name = arguments[0]
+    command = importlib.import_module(f"flopwatch.cli.{name}")
+    parser = _Parser(f"flopwatch {name}", command.__doc__)
+    command.add_arguments(parser)
+    options = parser.parse_args(arguments[1:])
+    # A script under `flopwatch run` keeps its own output, warnings included.
+    with _one_line_warnings(UncountedWarning if name == "run" else Warning):
+        status: int = command.run(options)
+    return status
+
+
+def _explain(arguments: list[str]) -> NoReturn:
+    """Answer a command line that names no command: the help, the version or an error."""
+    if arguments and not arguments[0].startswith("-"):
+        hint = did_you_mean(arguments[0], COMMANDS) or f" The commands are {', '.join(COMMANDS)}."
+        raise InputError(f"There is no command {arguments[0]!r}.{hint}")
+    listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    parser = _Parser("flopwatch", f"What a PyTorch model costs, and where the cost sits.\n\ncommands:\n{listing}")
+    parser.usage = "flopwatch COMMAND ..."
+    parser.epilog = "Try `flopwatch count example:gpt`. Each command has its own --help."
+    parser.add_argument("--version", action="version", version=f"flopwatch {__version__}")
+    parser.parse_args(arguments[:1])
+    raise InputError(f"Give a command: {', '.join(COMMANDS)}. Try `flopwatch count example:gpt`.")
+
+
+class _HelpPrinted(Exception):
+    """--help or --version has been answered."""
+
+
+class _Parser(argparse.ArgumentParser):
+    """Raises where argparse would exit, so that all bad input takes one way out."""
+
+    def __init__(self, prog: str, description: str | None) -> None:
+        super().__init__(
+            prog, description=description, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+        )
+
+    def error(self, message: str) -> NoReturn:
+        unknown = message.partition("unrecognized arguments: ")[2].split()
+        hint = did_you_mean(unknown[0].partition("=")[0], self._option_string_actions) if unknown else ""
+        raise InputError(f"{message.rstrip('.')}.{hint or f' See `{self.prog} --help`.'}")
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        sys.stdout.flush()
+        raise _HelpPrinted
+
+
+@contextmanager
+def _one_line_warnings(kind: type[Warning]) -> Iterator[None]:
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+        if issubclass(category, kind):
+            say(f"flopwatch: warning: {' '.join(str(message).split())}")
+        else:
+            usual(message, category, *where, **more)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        warnings.simplefilter("default", UncountedWarning)
+        yield
