@@ -1,0 +1,1 @@
+"""Turns a Report into text, tables, pages and files. Needs no torch."""

@@ -1,0 +1,93 @@
+"""Folds repeated blocks of a module tree into one node each, whose figures cover them all."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable
+from dataclasses import replace
+from itertools import groupby, pairwise
+
+from flopwatch.render.totals import sum_of
+from flopwatch.render.tree import Node, walk
+from flopwatch.report import paths
+
+_NUMBERED = re.compile(r"(\D*)([0-9]{1,9})")
+_SHOWN_RANGES = 3
+
+
+def fold_repeats(root: Node) -> Node:
+    """A copy of the tree in which numbered siblings of one build and one MAC count are a single node."""
+    builds = _builds(root)
+    folded = replace(root)
+    pending = [(folded, root.path, [root])]
+    while pending:
+        parent, parent_path, sources = pending.pop()
+        parent.children = []
+        for group in _repeats(_namesakes(sources), builds):
+            members = [member for namesakes in group for member in namesakes]
+            name = _range_name([namesakes[0].name for namesakes in group])
+            child = Node(
+                name,
+                paths.own_name(parent_path) if members[0].is_own else paths.join(parent_path, name),
+                members[0].type,
+                sum(member.calls for member in members),
+                sum_of(member.totals for member in members),
+                [row for member in members for row in member.rows],
+                is_own=members[0].is_own,
+                repeats=len(group),
+            )
+            parent.children.append(child)
+            pending.append((child, child.path, members))
+    return folded
+
+
+def _builds(root: Node) -> dict[Node, int]:
+    """A number for each node, which is equal where types, names and parameter counts are, all the way down."""
+    numbers: dict[Hashable, int] = {}
+    builds: dict[Node, int] = {}
+    for _, node in reversed(list(walk(root))):
+        inside = tuple((child.name, builds[child]) for child in node.children if not child.is_own)
+        builds[node] = numbers.setdefault((node.type, node.totals.params, inside), len(numbers))
+    return builds
+
+
+def _namesakes(parents: list[Node]) -> list[list[Node]]:
+    """The children of blocks that are being folded together, gathered by name."""
+    by_name: dict[tuple[str, bool], list[Node]] = {}
+    for parent in parents:
+        for child in parent.children:
+            by_name.setdefault((child.name, child.is_own), []).append(child)
+    return list(by_name.values())
+
+
+def _repeats(siblings: list[list[Node]], builds: dict[Node, int]) -> list[list[list[Node]]]:
+    """Blocks fold across a gap, as two kinds of layer may alternate. Plain layers fold only with their neighbours."""
+
+    def likeness(namesakes: list[Node]) -> Hashable:
+        first = namesakes[0]
+        numbered = _NUMBERED.fullmatch(first.name)
+        if not numbered:
+            return first
+        totals = sum_of(node.totals for node in namesakes)
+        # Sums of gradients land unevenly on equal blocks, so other arithmetic decides only where it is all there is.
+        return numbered[1], builds[first], totals.macs or totals.flops, totals.uncounted_calls
+
+    groups: dict[Hashable, list[list[Node]]] = {}
+    for position, (key, neighbours) in enumerate(groupby(siblings, likeness)):
+        run = list(neighbours)
+        groups.setdefault(key if run[0][0].children else position, []).extend(run)
+    return list(groups.values())
+
+
+def _range_name(names: list[str]) -> str:
+    """Such as "0-31", "block1-4", "0-2,4-6" or "0,2,...,30"."""
+    if len(names) == 1:
+        return names[0]
+    stem = names[0].rstrip("0123456789")
+    numbers = [int(name.removeprefix(stem)) for name in names]
+    starts = [numbers[0], *(later for earlier, later in pairwise(numbers) if later != earlier + 1)]
+    ends = [*(earlier for earlier, later in pairwise(numbers) if later != earlier + 1), numbers[-1]]
+    ranges = [str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True)]
+    if len(ranges) > _SHOWN_RANGES:
+        ranges[2:-1] = ["..."]
+    return stem + ",".join(ranges)

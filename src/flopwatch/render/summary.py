@@ -1,0 +1,150 @@
+"""What every rendering says first, as plain text: what ran, the totals, and what they leave out."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from flopwatch.render import units
+from flopwatch.report.report import Report
+
+UNCOUNTED_CURE = "Price an operator with @flopwatch.rule(name), or wrap its call in flopwatch.declare(cost)."
+
+_ATTENTION = {
+    "dense": "dense (every query-key pair counts)",
+    "masked": "masked (only the pairs that the mask allows count)",
+}
+_BREAKDOWN = {
+    "operator": "by phase, module and operator",
+    "module": "by phase and module; operators have no times of their own",
+    "phase": "by phase; modules and operators have no times of their own",
+}
+
+
+class Fact(NamedTuple):
+    label: str
+    text: str
+
+
+class Figure(NamedTuple):
+    """A total, both rounded with its unit and to the last digit."""
+
+    label: str
+    rounded: str
+    exact: int
+    remark: str = ""
+
+
+class Gap(NamedTuple):
+    """The calls of one operator that have no price, for one reason."""
+
+    op: str
+    calls: int
+    reason: str
+    modules: tuple[str, ...]
+
+
+def title(report: Report) -> str:
+    name = report.run.model or (report.modules[0].type if report.modules and not report.root else "") or "Report"
+    return " ".join([name, *(f"[{step}]" for step in report.selection)])
+
+
+def facts(report: Report) -> list[Fact]:
+    """What ran, and under which conventions. The run's notes come last."""
+    run = report.run
+    setting = [
+        run.mode and f"{run.mode} mode",
+        "weight-free (shapes only, no arithmetic done)" if run.weight_free else run.device and f"on {run.device}",
+        run.torch_version and f"torch {run.torch_version}",
+    ]
+    known = [
+        Fact("Inputs", run.inputs),
+        Fact("Run", ", ".join(filter(None, setting))),
+        Fact("Attention", _ATTENTION[run.attention]),
+        *(Fact("Note", note) for note in run.notes),
+    ]
+    return [fact for fact in known if fact.text]
+
+
+def figures(report: Report) -> list[Figure]:
+    """The totals over all phases, with those that only some runs have."""
+    found = [
+        Figure("MACs", units.macs(report.macs), report.macs, "matmul, convolution, attention"),
+        Figure("Matmul FLOPs", units.flops(report.matmul_flops), report.matmul_flops, "2 x MACs, as in papers"),
+        Figure("All FLOPs", units.flops(report.flops), report.flops, "with all other arithmetic"),
+        Figure("Bytes moved", units.size(report.bytes), report.bytes, "least memory traffic"),
+        Figure("Parameters", units.count(report.params), report.params, _tied_remark(report)),
+    ]
+    for label, part, remark in (
+        ("Trainable", report.trainable_params, ""),
+        ("Active", report.active_params, " per token"),
+    ):
+        if part != report.params:
+            found.append(Figure(label, units.count(part), part, f"{units.share(part, report.params)} of them{remark}"))
+    optional_sizes = (
+        ("KV cache", None if report.selection else report.run.cache_bytes, ""),
+        ("Communicated", report.communicated_bytes or None, "payload of collectives"),
+        ("Peak memory", report.peak_bytes, "live tensors"),
+    )
+    found += [
+        Figure(label, units.size(size), size, remark) for label, size, remark in optional_sizes if size is not None
+    ]
+    return found
+
+
+def time_facts(report: Report) -> list[Fact]:
+    """The time of a step, its spread, the throughput and the method. Empty for a report that was not timed."""
+    timing, seconds = report.timing, report.seconds
+    if timing is None or seconds is None:
+        return []
+    time = units.seconds(seconds)
+    rates = [units.flop_rate(report.flops / seconds)] if seconds else []
+    # Repeats, samples and tokens belong to the whole step.
+    if not report.selection:
+        if len(timing.repeats) > 1:
+            spread = f"{units.seconds(min(timing.repeats))} to {units.seconds(max(timing.repeats))}"
+            time += f", the median of {len(timing.repeats):,} steps ({spread})"
+        amounts = {"samples": report.run.samples, "tokens": report.run.tokens}
+        rates += [
+            f"{units.number(amount / seconds)} {name}/s" for name, amount in amounts.items() if amount and seconds
+        ]
+    known = [
+        Fact("Time", time),
+        Fact("Throughput", ", ".join(rates)),
+        Fact("Method", timing.method),
+        Fact("Breakdown", _BREAKDOWN[timing.breakdown]),
+    ]
+    return [fact for fact in known if fact.text]
+
+
+def gaps(report: Report) -> list[Gap]:
+    """What is uncounted, most calls first."""
+    calls: dict[tuple[str, str], dict[str, int]] = {}
+    for row in report.rows:
+        if row.uncounted is not None:
+            by_module = calls.setdefault((row.op, row.uncounted), {})
+            by_module[row.module] = by_module.get(row.module, 0) + row.calls
+    found = [Gap(op, sum(by_module.values()), reason, tuple(by_module)) for (op, reason), by_module in calls.items()]
+    return sorted(found, key=lambda gap: -gap.calls)
+
+
+def completeness(report: Report) -> str:
+    """One sentence on whether the totals can be trusted to be whole."""
+    uncounted = report.uncounted
+    if not uncounted:
+        return "Nothing is uncounted: every operator that ran has a rule."
+    calls, operators = units.plural(sum(uncounted.values()), "call"), units.plural(len(uncounted), "operator")
+    return f"Uncounted: {calls} of {operators}, so the totals are too low."
+
+
+def printable(text: str) -> str:
+    """Line breaks, terminal escapes and other invisible characters spelled out, so that a name stays harmless text."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode("ascii") for each in text)
+
+
+def _tied_remark(report: Report) -> str:
+    tied = sum(module.tied_params for module in report.modules)
+    if not tied:
+        return ""
+    return f"{units.count(tied)} tied, counted {'at their owner' if report.root else 'once'}"

@@ -1,0 +1,82 @@
+"""Sums of rows and modules, which every table is made of."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from flopwatch.report.records import PHASES, ModuleRecord, Row
+from flopwatch.report.report import Report
+
+
+@dataclass(slots=True)
+class Totals:
+    """What a part of a run cost."""
+
+    calls: int = 0
+    """Operator calls."""
+    uncounted_calls: int = 0
+    macs: int = 0
+    other_flops: int = 0
+    bytes: int = 0
+    communicated_bytes: int = 0
+    seconds: float | None = None
+    params: int = 0
+    tied_params: int = 0
+    held_bytes: int = 0
+    """Live tensor storage at the memory peak."""
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.macs + self.other_flops
+
+    def add_row(self, row: Row) -> None:
+        self._add_work(row)
+        if row.uncounted is not None:
+            self.uncounted_calls += row.calls
+
+    def add_module(self, module: ModuleRecord | Totals) -> None:
+        self.params += module.params
+        self.tied_params += module.tied_params
+
+    def add(self, other: Totals) -> None:
+        self._add_work(other)
+        self.add_module(other)
+        self.uncounted_calls += other.uncounted_calls
+        self.held_bytes += other.held_bytes
+
+    def _add_work(self, work: Row | Totals) -> None:
+        self.calls += work.calls
+        self.macs += work.macs
+        self.other_flops += work.other_flops
+        self.bytes += work.bytes
+        self.communicated_bytes += work.communicated_bytes
+        if work.seconds is not None:
+            self.seconds = (self.seconds or 0.0) + work.seconds
+
+
+def sum_of(parts: Iterable[Totals]) -> Totals:
+    whole = Totals()
+    for part in parts:
+        whole.add(part)
+    return whole
+
+
+def grouped(rows: Iterable[Row], key: Callable[[Row], str]) -> dict[str, Totals]:
+    groups: dict[str, Totals] = defaultdict(Totals)
+    for row in rows:
+        groups[key(row)].add_row(row)
+    return dict(groups)
+
+
+def phase_totals(report: Report) -> dict[str, Totals]:
+    """The phases that ran, in their usual order."""
+    groups = grouped(report.rows, lambda row: row.phase)
+    return {phase: groups[phase] for phase in PHASES if phase in groups}
+
+
+def operator_totals(report: Report) -> dict[str, Totals]:
+    """Slowest first where operators were timed, else most FLOPs first."""
+    groups = grouped(report.rows, lambda row: row.op)
+    return dict(sorted(groups.items(), key=lambda item: (-(item[1].seconds or 0), -item[1].flops, -item[1].bytes)))
