@@ -1,0 +1,163 @@
+"""A report held against a device: the least time of each part, and the places that lose most."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from flopwatch.errors import InputError
+from flopwatch.files import PathLike
+from flopwatch.hardware.limits import Bound, Limit, combined, row_limit, row_peak_name
+from flopwatch.hardware.lookup import detect, resolve
+from flopwatch.report.records import Hardware, Phase, Row
+from flopwatch.report.report import Report
+
+_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+class Place(NamedTuple):
+    """One operator, in one module and phase. `op` is empty where times were taken by module or phase only."""
+
+    module: str
+    """A path. In a ranking, `*` stands for the numbers of repeated layers."""
+    op: str
+    phase: Phase
+    limit: Limit
+    modules: tuple[str, ...]
+    """The paths that `module` stands for."""
+
+
+@dataclass(frozen=True, repr=False)
+class Roofline:
+    """What `Report.roofline` returns. Every least time is a lower bound."""
+
+    report: Report
+    hardware: Hardware
+
+    @cached_property
+    def total(self) -> Limit:
+        return self.limit(self.report.rows)
+
+    @property
+    def intensity(self) -> float | None:
+        return self.total.intensity
+
+    @property
+    def bound(self) -> Bound:
+        return self.total.bound
+
+    @property
+    def least_seconds(self) -> float:
+        return self.total.least_seconds
+
+    @property
+    def lost_seconds(self) -> float | None:
+        return self.total.lost_seconds
+
+    @cached_property
+    def unrated(self) -> dict[str, int]:
+        """FLOPs by dtype, for the dtypes whose peak on this device is not known."""
+        flops: dict[str, int] = defaultdict(int)
+        for row in self.report.rows:
+            flops[row.dtype or "work without a dtype"] += self._row_limit(row).unrated_flops
+        return {dtype: count for dtype, count in flops.items() if count}
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What a reader must know to trust the figures."""
+        notes = []
+        if self.unrated:
+            notes.append(
+                f"No peak is known for {' or '.join(self.unrated)} on {self.hardware.name}, "
+                "so the least time holds only the memory traffic of that work."
+            )
+        if self.total.uncounted_calls:
+            notes.append("Uncounted operators add nothing to the least time.")
+        if self.total.communicated_bytes:
+            notes.append("The least time leaves out the links between devices.")
+        if (self.total.efficiency or 0) > 1:
+            notes.append("The run beat the bound: its data stayed in a cache, or these peaks are too low for it.")
+        return tuple(notes)
+
+    def limit(self, rows: Iterable[Row]) -> Limit:
+        """Any rows of the report, taken together."""
+        return combined(map(self._row_limit, rows))
+
+    def by_op(self) -> dict[str, Limit]:
+        return self._limits(self.report.by_op())
+
+    def by_module(self, depth: int | None = None) -> dict[str, Limit]:
+        return self._limits(self.report.by_module(depth))
+
+    def by_phase(self) -> dict[str, Limit]:
+        return self._limits(self.report.by_phase())
+
+    def places(self) -> list[Place]:
+        """Every place: most time lost first or, where nothing was timed, the longest least time."""
+        breakdown = self.report.timing.breakdown if self.report.timing else "operator"
+        groups: dict[tuple[str, str, Phase], list[Row]] = defaultdict(list)
+        for row in self.report.rows:
+            module = self.report.root if breakdown == "phase" else row.module
+            groups[module, row.op if breakdown == "operator" else "", row.phase].append(row)
+        return self._ranked(Place(*key, self.limit(rows), (key[0],)) for key, rows in groups.items())
+
+    def ranking(self, top: int | None = 5) -> list[Place]:
+        """The first places. Numbered layers that do the same work are one entry, since one change mends them all."""
+        if top is not None and top < 0:
+            raise InputError(f"top must be 0 or more, or None for all places, not {top}.")
+        types = {module.path: module.type for module in self.report.modules}
+        groups: dict[object, list[Place]] = defaultdict(list)
+        for place in self.places():
+            # The children of a bare Sequential are told apart by nothing but their numbers.
+            pattern = _LAYER_NUMBER.sub("*", place.module) if "." in place.module else place.module
+            work = (place.op, place.phase, place.limit.flops, place.limit.bytes)
+            groups[pattern, types.get(place.module), work].append(place)
+        ranked = self._ranked(map(_merged, groups.values()))
+        return [place for place in ranked if self._weight(place)][:top]
+
+    def __repr__(self) -> str:
+        lost = "" if self.lost_seconds is None else f", {self.lost_seconds:.3g} s lost"
+        device = f"{self.hardware.name} ({self.hardware.origin})"
+        return f"<Roofline on {device}: at least {self.least_seconds:.3g} s{lost}, bound: {self.bound}>"
+
+    def _row_limit(self, row: Row) -> Limit:
+        return row_limit(row, self.report.run, self.hardware)
+
+    def _limits(self, parts: dict[str, Report]) -> dict[str, Limit]:
+        return {name: self.limit(part.rows) for name, part in parts.items()}
+
+    def _weight(self, place: Place) -> float:
+        return place.limit.least_seconds if self.total.seconds is None else place.limit.lost_seconds or 0.0
+
+    def _ranked(self, places: Iterable[Place]) -> list[Place]:
+        return sorted(places, key=self._weight, reverse=True)
+
+
+def roofline(report: Report, hardware: Hardware | PathLike | None = None) -> Roofline:
+    """With no `hardware`, take the report's own, or else the device of this machine that the run was on."""
+    dtypes = peaks_needed(report)
+    if hardware is None:
+        hardware = report.hardware
+    if hardware is not None:
+        return Roofline(report, resolve(hardware, dtypes))
+    if not report.run.device:
+        raise InputError('This report does not say where it ran. Name the hardware, as in roofline("h100-sxm").')
+    return Roofline(report, detect(report.run.device, dtypes))
+
+
+def peaks_needed(report: Report) -> set[str]:
+    """The `dtypes` to give `detect` or `resolve`, so that no more is measured than this report needs."""
+    return {row_peak_name(row, report.run) for row in report.rows if row.flops}
+
+
+def _merged(places: list[Place]) -> Place:
+    if len(places) == 1:
+        return places[0]
+    paths = tuple(place.module for place in places)
+    levels = zip(*(path.split(".") for path in paths), strict=True)
+    pattern = ".".join(names[0] if len(set(names)) == 1 else "*" for names in levels)
+    return places[0]._replace(module=pattern, limit=combined(place.limit for place in places), modules=paths)
