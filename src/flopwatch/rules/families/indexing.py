@@ -1,0 +1,150 @@
+"""Gathers and scatters. A gather reads only what it takes, and an in-place scatter touches only what it writes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from flopwatch.report.cost import Cost
+from flopwatch.rules.call import Call, TensorSpec, tensors_in
+from flopwatch.rules.families.sizes import broadcast, bytes_like, nbytes, slices, work
+from flopwatch.rules.table import builtin
+
+_GATHER = "No FLOPs."
+_SCATTER = "No FLOPs, or 1 per element where it adds or reduces."
+_ADDING_SCATTER = "1 per element that is scattered."
+
+
+def _gather(call: Call, taken: int) -> Cost:
+    """`taken` is the number of elements, for a trace."""
+    source = call.args[0]
+    if call.outputs:
+        taken = call.output_tensors[0].stored_numel
+    reads = min(source.nbytes, taken * source.itemsize) + nbytes(*tensors_in(call.args[1:]))
+    return work(call, reads=reads, writes=taken * source.itemsize)
+
+
+def _scatter(call: Call, count: int, source: object, flops_each: int) -> Cost:
+    """`count` elements of the first argument are written from `source`. The other tensors say where."""
+    destination = call.args[0]
+    moved = nbytes(*tensors_in(call.args[1:]))
+    if isinstance(source, TensorSpec):
+        moved -= max(source.nbytes - count * source.itemsize, 0)
+    if call.op.endswith("_"):
+        moved += min(count, destination.numel) * destination.itemsize * (2 if flops_each else 1)
+    else:
+        moved += destination.nbytes + bytes_like(destination)
+    return Cost(other_flops=flops_each * count, bytes=moved)
+
+
+def _is_mask(index: TensorSpec) -> bool:
+    return index.dtype in ("bool", "uint8")
+
+
+def _indexed(tensor: TensorSpec, indices: Sequence[TensorSpec | None]) -> tuple[int | None, int]:
+    """How many positions the indices name (None if masks alone decide), and the elements at each."""
+    each, dim = 1, 0
+    for index in indices:
+        if index is None:
+            each *= tensor.shape[dim]
+        dim += index.ndim if index is not None and _is_mask(index) else 1
+    each *= math.prod(tensor.shape[dim:])
+    given = [index for index in indices if index is not None]
+    positions = math.prod(broadcast(index.shape for index in given if not _is_mask(index)))
+    return None if positions == 1 and any(map(_is_mask, given)) else positions, each
+
+
+@builtin("index _unsafe_index _unsafe_masked_index", formula=_GATHER)
+def index(call: Call) -> Cost:
+    indices = call.arg(2 if "masked" in call.op else 1, "indices")
+    positions, each = _indexed(call.args[0], indices) if indices else (None, 0)
+    return _gather(call, (positions or 0) * each)
+
+
+@builtin("gather take", formula=_GATHER)
+def gather(call: Call) -> Cost:
+    return _gather(call, call.input_tensors[1].numel)
+
+
+@builtin("index_select", formula=_GATHER)
+def index_select(call: Call) -> Cost:
+    source, dim, indices = call.args[:3]
+    return _gather(call, slices(source, dim) * indices.numel)
+
+
+@builtin("masked_select masked_scatter_backward", formula=_GATHER)
+def masked_select(call: Call) -> Cost:
+    return _gather(call, 0)
+
+
+@builtin("nonzero nonzero_static", formula="1 per element, to test it.")
+def nonzero(call: Call) -> Cost:
+    return work(call, call.args[0].numel)
+
+
+@builtin("repeat_interleave", formula="No FLOPs. Writes the indices that a gather then uses.")
+def repeat_interleave(call: Call) -> Cost:
+    return work(call)
+
+
+@builtin("scatter scatter_", formula=_SCATTER)
+@builtin("scatter_add scatter_add_ scatter_reduce scatter_reduce_", formula=_ADDING_SCATTER)
+def scatter(call: Call) -> Cost:
+    indices, source = call.args[2], call.arg(3, "src")
+    # A trace shows no strings, but does show that there is a fifth argument.
+    reduces = "reduce" in call.kwargs or len(call.args) > 4 or "add" in call.op
+    return _scatter(call, indices.numel, source, reduces)
+
+
+@builtin("index_copy index_copy_", formula=_GATHER)
+@builtin("index_reduce index_reduce_", formula=_ADDING_SCATTER)
+@builtin(
+    "index_add index_add_", formula="1 per element that is scattered, and 1 more with a factor other than 1 or -1."
+)
+def scatter_slices(call: Call) -> Cost:
+    source = call.args[3]
+    scaled = "add" in call.op and call.arg(4, "alpha", 1) not in (1, -1)
+    return _scatter(call, source.numel, source, ("copy" not in call.op) + scaled)
+
+
+@builtin("index_fill index_fill_", formula=_GATHER)
+def index_fill(call: Call) -> Cost:
+    destination, dim, indices = call.args[:3]
+    return _scatter(call, slices(destination, dim) * indices.numel, None, 0)
+
+
+@builtin("put put_", formula=_SCATTER)
+def put(call: Call) -> Cost:
+    indices, source = call.args[1:3]
+    return _scatter(call, indices.numel, source, bool(call.arg(3, "accumulate")))
+
+
+@builtin(
+    "index_put index_put_ _index_put_impl _index_put_impl_ _unsafe_index_put",
+    formula=f"{_SCATTER} One value written under a mask counts as if the mask were all true.",
+)
+def index_put(call: Call) -> Cost:
+    destination, indices, values = call.args[:3]
+    given = values.numel if isinstance(values, TensorSpec) else 1
+    if not indices:
+        count = given
+    else:
+        positions, each = _indexed(destination, indices)
+        if positions is not None:
+            count = positions * each
+        else:
+            has_row_per_position = given == 0 or given > each or bool(call.arg(3, "accumulate"))
+            count = given if has_row_per_position else destination.numel
+    return _scatter(call, count, values, bool(call.arg(3, "accumulate")))
+
+
+@builtin("_unsafe_masked_index_put_accumulate", formula=_ADDING_SCATTER)
+def masked_index_put(call: Call) -> Cost:
+    values = call.args[3]
+    return _scatter(call, values.numel, values, 1)
+
+
+@builtin("masked_scatter masked_scatter_", formula="No FLOPs. Counts as if the mask took all that the source offers.")
+def masked_scatter(call: Call) -> Cost:
+    destination, _mask, source = call.args[:3]
+    return _scatter(call, min(destination.numel, source.numel), source, 0)

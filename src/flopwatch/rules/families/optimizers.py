@@ -1,0 +1,54 @@
+"""Fused optimizers and loss scaling. Other optimizers arrive as pointwise operators.
+
+A fused step costs the same whatever its hyperparameters, as with weight decay switched on.
+"""
+
+from __future__ import annotations
+
+from flopwatch.report.cost import Cost
+from flopwatch.rules.call import Call
+from flopwatch.rules.families.sizes import nbytes, tensor_list, work
+from flopwatch.rules.table import builtin
+from flopwatch.rules.traffic import read_bytes
+
+
+def _step(call: Call, flops_each: int, *state_positions: int) -> Cost:
+    """Reads everything, and writes the parameters and the state."""
+    parameters = tensor_list(call, 0)
+    written = nbytes(*parameters) + sum(nbytes(*call.arg(position, "state", ())) for position in state_positions)
+    return Cost(other_flops=flops_each * sum(each.numel for each in parameters), bytes=read_bytes(call) + written)
+
+
+@builtin(
+    "_fused_adam _fused_adam_ _fused_adamw _fused_adamw_",
+    formula="13 per parameter for the moments and the update, 1 (AdamW) or 2 (Adam) for decay, and 1 for AMSGrad.",
+)
+def adam(call: Call) -> Cost:
+    decay = 1 if "adamw" in call.op else 2
+    return _step(call, 13 + decay + bool(call.arg(11, "amsgrad")), 2, 3, 4)
+
+
+@builtin(
+    "_fused_sgd _fused_sgd_",
+    formula="2 per parameter for the update, 2 for decay, 2 more with momentum, and 2 more with Nesterov's.",
+)
+def sgd(call: Call) -> Cost:
+    return _step(call, 4 + 2 * bool(call.arg(2, "momentum_buffer_list")) + 2 * bool(call.arg(7, "nesterov")), 2)
+
+
+@builtin("_fused_adagrad _fused_adagrad_", formula="7 per parameter for the update, and 2 for decay.")
+def adagrad(call: Call) -> Cost:
+    return _step(call, 9, 2)
+
+
+@builtin(
+    "_amp_foreach_non_finite_check_and_unscale _amp_foreach_non_finite_check_and_unscale_",
+    formula="2 per element, to test and to unscale.",
+)
+def unscale(call: Call) -> Cost:
+    return _step(call, 2)
+
+
+@builtin("_amp_update_scale _amp_update_scale_", formula="1, to grow or shrink the scale.")
+def update_scale(call: Call) -> Cost:
+    return work(call, 1, writes=call.args[0].nbytes)

@@ -1,0 +1,128 @@
+"""Pooling. A window counts whole, also where it reaches into the padding."""
+
+from __future__ import annotations
+
+import math
+
+from flopwatch.report.cost import Cost
+from flopwatch.rules.call import Call, Shape, TensorSpec
+from flopwatch.rules.families.sizes import INDEX_BYTES, bytes_like, nbytes, per_dimension, required, work
+from flopwatch.rules.table import builtin
+
+_PER_WINDOW_ELEMENT = "1 per element of each window."
+
+
+def spatial_dims(call: Call) -> int:
+    return next(count for count in (1, 2, 3) if f"{count}d" in call.op)
+
+
+def planes(tensor: TensorSpec, dims: int) -> int:
+    """Batch times channels."""
+    return math.prod(tensor.shape[:-dims])
+
+
+def _window(call: Call, position: int) -> int:
+    return math.prod(per_dimension(required(call, position, "kernel_size"), spatial_dims(call)))
+
+
+def _positions(size: int, kernel: int, stride: int, padding: int, dilation: int, ceil_mode: bool) -> int:
+    room = size + 2 * padding - dilation * (kernel - 1) - 1
+    count = (room + (stride - 1 if ceil_mode else 0)) // stride + 1
+    # The last window must start inside the input or its left padding.
+    return count - 1 if ceil_mode and (count - 1) * stride >= size + padding else count
+
+
+def _windows(call: Call) -> int:
+    if call.outputs:
+        return call.output_tensors[0].numel
+    source, dims = call.args[0], spatial_dims(call)
+    kernel = required(call, 1, "kernel_size")
+    is_average = "avg" in call.op
+    settings = (kernel, call.arg(2, "stride") or kernel, call.arg(3, "padding") or 0)
+    dilation = 1 if is_average else call.arg(4, "dilation") or 1
+    ceil_mode = call.arg(4 if is_average else 5, "ceil_mode", False)
+    axes = zip(source.shape[-dims:], *(per_dimension(each, dims) for each in (*settings, dilation)), strict=True)
+    counts = (_positions(size, width, step, pad, gap, ceil_mode) for size, width, step, pad, gap in axes)
+    return planes(source, dims) * math.prod(counts)
+
+
+def _pooled_bytes(call: Call, windows: int) -> int:
+    with_indices = "with_indices" in call.op or "adaptive_max" in call.op or "fractional" in call.op
+    itemsize: int = call.args[0].itemsize
+    return windows * (itemsize + with_indices * INDEX_BYTES)
+
+
+def _adaptive_elements(source: TensorSpec, output_size: Shape) -> int:
+    """Window i of n over a length L runs from floor(iL/n) to ceil((i+1)L/n), so uneven neighbours share an element."""
+    dims = len(output_size)
+    axes = zip(source.shape[-dims:], output_size, strict=True)
+    return planes(source, dims) * math.prod(size + count - math.gcd(size, count) for size, count in axes)
+
+
+@builtin(
+    "avg_pool1d avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices",
+    "max_pool1d max_pool2d max_pool3d mkldnn_max_pool2d mkldnn_max_pool3d",
+    "quantized_max_pool1d quantized_max_pool2d quantized_max_pool3d quantized::max_pool1d quantized::max_pool2d",
+    formula=_PER_WINDOW_ELEMENT,
+)
+def pool(call: Call) -> Cost:
+    windows = _windows(call)
+    return work(call, windows * _window(call, 1), writes=_pooled_bytes(call, windows))
+
+
+@builtin("fractional_max_pool2d fractional_max_pool3d", formula=_PER_WINDOW_ELEMENT)
+def fractional_pool(call: Call) -> Cost:
+    dims = spatial_dims(call)
+    windows = planes(call.args[0], dims) * math.prod(per_dimension(required(call, 2, "output_size"), dims))
+    return work(call, windows * _window(call, 1), writes=_pooled_bytes(call, windows))
+
+
+@builtin(
+    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d",
+    "adaptive_max_pool2d adaptive_max_pool3d mkldnn_adaptive_avg_pool2d",
+    formula=_PER_WINDOW_ELEMENT,
+)
+def adaptive_pool(call: Call) -> Cost:
+    source, dims = call.args[0], spatial_dims(call)
+    output_size = per_dimension(required(call, 1, "output_size"), dims)
+    windows = planes(source, dims) * math.prod(output_size)
+    return work(call, _adaptive_elements(source, output_size) if windows else 0, writes=_pooled_bytes(call, windows))
+
+
+@builtin("avg_pool2d_backward avg_pool3d_backward", formula=_PER_WINDOW_ELEMENT)
+def average_pool_backward(call: Call) -> Cost:
+    gradient, template = call.args[:2]
+    return work(call, gradient.numel * _window(call, 2), reads=gradient.nbytes, writes=bytes_like(template))
+
+
+@builtin(
+    "_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward adaptive_avg_pool3d_backward",
+    "mkldnn_adaptive_avg_pool2d_backward",
+    formula=_PER_WINDOW_ELEMENT,
+)
+def adaptive_average_pool_backward(call: Call) -> Cost:
+    gradient, template = call.args[:2]
+    flops = _adaptive_elements(template, gradient.shape[-spatial_dims(call) :])
+    return work(call, flops, reads=gradient.nbytes, writes=bytes_like(template))
+
+
+@builtin(
+    "max_pool2d_with_indices_backward max_pool3d_with_indices_backward adaptive_max_pool2d_backward",
+    "adaptive_max_pool3d_backward fractional_max_pool2d_backward fractional_max_pool3d_backward",
+    formula="1 per window. The input gives only its shape, and is not read.",
+)
+def max_pool_backward(call: Call) -> Cost:
+    gradient, template, *rest = call.args
+    return work(call, gradient.numel, reads=nbytes(gradient, *rest), writes=bytes_like(template))
+
+
+@builtin("max_pool2d_backward mkldnn_max_pool2d_backward mkldnn_max_pool3d_backward", formula="1 per window.")
+def max_pool_backward_from_input(call: Call) -> Cost:
+    return work(call, call.args[0].numel, writes=bytes_like(call.input_tensors[-1]))
+
+
+@builtin("max_unpool2d max_unpool3d", formula="No FLOPs. Writes the input among zeros.")
+def unpool(call: Call) -> Cost:
+    source = call.args[0]
+    size = planes(source, spatial_dims(call)) * math.prod(call.arg(2, "output_size", (0,)))
+    return work(call, writes=size * source.itemsize)

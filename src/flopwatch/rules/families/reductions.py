@@ -1,0 +1,133 @@
+"""Reductions and scans, per element of the input. Of a sparse input, only the stored elements count."""
+
+from __future__ import annotations
+
+import math
+
+from flopwatch.report.cost import Cost
+from flopwatch.rules.call import Call, TensorSpec
+from flopwatch.rules.families.pointwise import pointwise
+from flopwatch.rules.families.sizes import (
+    INDEX_BYTES,
+    broadcast,
+    bytes_like,
+    elements,
+    itemsize_argument,
+    slices,
+    tensor_list,
+    work,
+)
+from flopwatch.rules.table import builtin
+
+
+def _reduce(call: Call, weight: int, result_bytes: int, dim_position: int = 1) -> Cost:
+    """`result_bytes` is what is written for each slice that is reduced."""
+    source = call.args[0]
+    if call.outputs is not None:
+        return work(call, weight * elements(source))
+    # Overloads that reduce everything have no dim, and may have a dtype or a flag in its place.
+    dims = call.arg(dim_position, "dim") if len(call.args) > dim_position + 1 else None
+    dims = dims if type(dims) in (int, tuple) else None
+    return work(call, weight * elements(source), writes=slices(source, dims) * result_bytes)
+
+
+@builtin(
+    "sum nansum mean prod amax amin hash_tensor _sparse_sum _sparse_csr_sum _sparse_csr_prod",
+    "prims::sum prims::prod prims::amax prims::amin prims::xor_sum",
+    formula="1 per element.",
+)
+def accumulate(call: Call) -> Cost:
+    source = call.args[0]
+    counts_integers = "float" not in source.dtype and not source.is_complex and call.op[-4:] not in ("amax", "amin")
+    return _reduce(call, 1, INDEX_BYTES if counts_integers else source.itemsize)
+
+
+@builtin("all any _is_all_true _is_any_true", formula="1 per element.")
+def truth(call: Call) -> Cost:
+    return _reduce(call, 1, 1)
+
+
+@builtin("argmax argmin count_nonzero", formula="1 per element.")
+def locate(call: Call) -> Cost:
+    return _reduce(call, 1, INDEX_BYTES)
+
+
+@builtin("max min", formula="1 per element.")
+def extreme(call: Call) -> Cost:
+    if isinstance(call.arg(1, "other"), TensorSpec):
+        return pointwise(call)
+    return _reduce(call, 1, call.args[0].itemsize + (INDEX_BYTES if len(call.args) > 2 else 0))
+
+
+@builtin("aminmax _aminmax", formula="2 per element.")
+def both_extremes(call: Call) -> Cost:
+    return _reduce(call, 2, 2 * call.args[0].itemsize)
+
+
+@builtin("var std var_mean std_mean prims::var", formula="3 per element: a sum, and a sum of squares.")
+def variance(call: Call) -> Cost:
+    return _reduce(call, 3, call.args[0].itemsize * (2 if call.op.endswith("mean") else 1))
+
+
+@builtin("logsumexp", formula="4 per element: the maximum, a subtraction, an exponential and the sum.")
+def logsumexp(call: Call) -> Cost:
+    return _reduce(call, 4, call.args[0].itemsize)
+
+
+@builtin("linalg_vector_norm linalg__powsum norm native_norm", formula="2 per element: a power and the sum.")
+def norm(call: Call) -> Cost:
+    return _reduce(call, 2, call.args[0].itemsize, dim_position=2)
+
+
+@builtin("_foreach_max", formula="1 per element.")
+@builtin("_foreach_norm _foreach_powsum", formula="2 per element: a power and the sum.")
+def reduce_each(call: Call) -> Cost:
+    tensors = tensor_list(call, 0)
+    weight = 1 if call.op == "aten::_foreach_max" else 2
+    return work(call, weight * sum(map(elements, tensors)), writes=sum(tensor.itemsize for tensor in tensors))
+
+
+@builtin("equal", formula="1 per element.")
+@builtin("dist allclose", formula="3 per element.")
+def compare(call: Call) -> Cost:
+    left, right = call.args[:2]
+    if call.op == "aten::equal":
+        return work(call, left.numel) if left.shape == right.shape else Cost(bytes=0)
+    count = math.prod(broadcast((left.shape, right.shape)))
+    return work(call, 3 * count, writes=left.itemsize if call.op == "aten::dist" else 0)
+
+
+@builtin("trace", formula="1 per element of the diagonal, which is all that it reads.")
+def trace(call: Call) -> Cost:
+    matrix = call.args[0]
+    diagonal = min(matrix.shape)
+    return work(call, diagonal, reads=diagonal * matrix.itemsize, writes=matrix.itemsize)
+
+
+@builtin("segment_reduce", formula="1 per element.")
+def segment_reduce(call: Call) -> Cost:
+    return work(call, call.args[0].numel)
+
+
+@builtin("_segment_reduce_backward", formula="1 per element.")
+def segment_reduce_backward(call: Call) -> Cost:
+    source = call.args[2]
+    return work(call, source.numel, writes=bytes_like(source))
+
+
+@builtin("cumsum cumsum_ cumprod cumprod_", formula="1 per element.")
+def scan(call: Call) -> Cost:
+    source = call.args[0]
+    promoted = source.itemsize if "float" in source.dtype or source.is_complex else INDEX_BYTES
+    return work(call, source.numel, writes=source.numel * itemsize_argument(call, 2, promoted))
+
+
+@builtin("cummax cummin _cummax_helper _cummin_helper", formula="1 per element.")
+def scan_extreme(call: Call) -> Cost:
+    source = call.args[0]
+    return Cost(other_flops=source.numel, bytes=source.nbytes + source.numel * (source.itemsize + INDEX_BYTES))
+
+
+@builtin("logcumsumexp _logcumsumexp", formula="4 per element.")
+def scan_logsumexp(call: Call) -> Cost:
+    return work(call, 4 * call.args[0].numel, writes=bytes_like(call.args[0]))

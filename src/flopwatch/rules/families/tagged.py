@@ -1,0 +1,60 @@
+"""Operator names by torch's tags and schemas. Written by scripts/generate_tagged.py: do not edit."""
+
+TORCH_RELEASE = (2, 14)
+
+POINTWISE = """
+__ilshift__ __lshift__ __rshift__ _conj_physical abs abs_ acos acos_ acosh acosh_ add add_ addcdiv addcdiv_ addcmul
+addcmul_ angle asin asin_ asinh asinh_ atan atan2 atan2_ atan_ atanh atanh_ bitwise_and bitwise_and_ bitwise_left_shift
+bitwise_left_shift_ bitwise_not bitwise_not_ bitwise_or bitwise_or_ bitwise_right_shift bitwise_right_shift_ bitwise_xor
+bitwise_xor_ ceil ceil_ celu celu_ clamp clamp_ clamp_max clamp_max_ clamp_min clamp_min_ conj_physical conj_physical_
+copysign copysign_ cos cos_ cosh cosh_ deg2rad deg2rad_ digamma digamma_ div div_ elu elu_ eq eq_ erf erf_ erfc erfc_
+erfinv erfinv_ exp exp2 exp2_ exp_ expm1 expm1_ floor floor_ fmax fmin fmod fmod_ frac frac_ frexp gcd gcd_ ge ge_ gelu
+gelu_ gelu_backward gt gt_ hardshrink hardsigmoid hardsigmoid_ hardtanh hardtanh_ heaviside heaviside_ hypot hypot_ i0
+i0_ igamma igamma_ igammac igammac_ isinf isnan isneginf isposinf lcm lcm_ ldexp ldexp_ le le_ leaky_relu leaky_relu_
+lerp lerp_ lgamma lgamma_ log log10 log10_ log1p log1p_ log2 log2_ log_ logaddexp logaddexp2 logical_and logical_and_
+logical_not logical_not_ logical_or logical_or_ logical_xor logical_xor_ logit logit_ logit_backward lt lt_ masked_fill
+masked_fill_ maximum minimum mish mish_ mul mul_ mvlgamma mvlgamma_ nan_to_num nan_to_num_ native_dropout_backward ne
+ne_ neg neg_ nextafter nextafter_ polygamma polygamma_ pow pow_ rad2deg rad2deg_ reciprocal reciprocal_ relu relu_
+remainder remainder_ round round_ rsqrt rsqrt_ rsub sgn sgn_ sigmoid sigmoid_ sigmoid_backward sign sign_ signbit silu
+silu_ silu_backward sin sin_ sinc sinc_ sinh sinh_ softplus softshrink special_airy_ai special_bessel_j0
+special_bessel_j1 special_bessel_y0 special_bessel_y1 special_chebyshev_polynomial_t special_chebyshev_polynomial_u
+special_chebyshev_polynomial_v special_chebyshev_polynomial_w special_entr special_erfcx special_hermite_polynomial_h
+special_hermite_polynomial_he special_i0e special_i1 special_i1e special_laguerre_polynomial_l
+special_legendre_polynomial_p special_log_ndtr special_modified_bessel_i0 special_modified_bessel_i1
+special_modified_bessel_k0 special_modified_bessel_k1 special_ndtri special_scaled_modified_bessel_k0
+special_scaled_modified_bessel_k1 special_shifted_chebyshev_polynomial_t special_shifted_chebyshev_polynomial_u
+special_shifted_chebyshev_polynomial_v special_shifted_chebyshev_polynomial_w special_spherical_bessel_j0
+special_xlog1py special_zeta sqrt sqrt_ sub sub_ tan tan_ tanh tanh_ tanh_backward threshold threshold_
+threshold_backward trunc trunc_ where xlogy xlogy_
+"""
+
+FOREACH = """
+_foreach_abs _foreach_abs_ _foreach_acos _foreach_acos_ _foreach_add _foreach_add_ _foreach_addcdiv _foreach_addcdiv_
+_foreach_addcmul _foreach_addcmul_ _foreach_asin _foreach_asin_ _foreach_atan _foreach_atan_ _foreach_ceil
+_foreach_ceil_ _foreach_clamp_max _foreach_clamp_max_ _foreach_clamp_min _foreach_clamp_min_ _foreach_cos _foreach_cos_
+_foreach_cosh _foreach_cosh_ _foreach_div _foreach_div_ _foreach_erf _foreach_erf_ _foreach_erfc _foreach_erfc_
+_foreach_exp _foreach_exp_ _foreach_expm1 _foreach_expm1_ _foreach_floor _foreach_floor_ _foreach_frac _foreach_frac_
+_foreach_lerp _foreach_lerp_ _foreach_lgamma _foreach_lgamma_ _foreach_log _foreach_log10 _foreach_log10_ _foreach_log1p
+_foreach_log1p_ _foreach_log2 _foreach_log2_ _foreach_log_ _foreach_maximum _foreach_minimum _foreach_mul _foreach_mul_
+_foreach_neg _foreach_neg_ _foreach_pow _foreach_pow_ _foreach_reciprocal _foreach_reciprocal_ _foreach_round
+_foreach_round_ _foreach_rsqrt _foreach_rsqrt_ _foreach_sigmoid _foreach_sigmoid_ _foreach_sign _foreach_sign_
+_foreach_sin _foreach_sin_ _foreach_sinh _foreach_sinh_ _foreach_sqrt _foreach_sqrt_ _foreach_sub _foreach_sub_
+_foreach_tan _foreach_tan_ _foreach_tanh _foreach_tanh_ _foreach_trunc _foreach_trunc_
+"""
+
+VIEWS = """
+_conj _fw_primal _indices _make_dual _neg_view _nested_get_values _nested_view_from_buffer _nested_view_from_jagged
+_reshape_alias _sparse_broadcast_to _values alias as_strided as_strided_ ccol_indices col_indices crow_indices detach
+detach_ diagonal expand indices lift_fresh permute resize_ resize_as_ row_indices select set_ slice slice_inverse split
+split_with_sizes squeeze squeeze_ t t_ transpose transpose_ unbind unfold unsqueeze unsqueeze_ values view
+view_as_complex view_as_real
+"""
+
+VIEW_COPIES = """
+_conj_copy _fw_primal_copy _indices_copy _make_dual_copy _neg_view_copy _nested_get_values_copy
+_nested_view_from_buffer_copy _nested_view_from_jagged_copy _reshape_alias_copy _sparse_broadcast_to_copy _values_copy
+alias_copy as_strided_copy ccol_indices_copy col_indices_copy crow_indices_copy detach_copy diagonal_copy expand_copy
+indices_copy lift_fresh_copy narrow_copy permute_copy row_indices_copy select_copy slice_copy split_copy
+split_with_sizes_copy squeeze_copy t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy values_copy
+view_as_complex_copy view_as_real_copy view_copy
+"""
