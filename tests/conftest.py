@@ -12,6 +12,12 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Measured peaks stay out of the user's cache, in subprocesses too."""
+    os.environ["FLOPWATCH_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

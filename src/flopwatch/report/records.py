@@ -64,6 +64,8 @@ class Run:
     device: str = ""
     attention: Attention = "dense"
     weight_free: bool = False
+    tf32: tuple[str, ...] = ()
+    """Where PyTorch's settings let float32 work use TF32: "matmul", "convolution"."""
     samples: int | None = None
     tokens: int | None = None
     cache_bytes: int | None = None

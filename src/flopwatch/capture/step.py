@@ -1,0 +1,222 @@
+"""The step that `count` and `profile` run: forward, and on request backward and an optimizer's update."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from flopwatch.capture.nesting import map_tensors, tensors_of
+from flopwatch.capture.state import SavedState
+from flopwatch.errors import InputError, did_you_mean
+from flopwatch.torch_internals.modules import own_buffers, own_parameters
+
+Backward = bool | Callable[[Any], torch.Tensor]
+
+
+class Step:
+    """Can be run many times inside `with step:`, which puts all that the runs change back afterwards."""
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        args: Any = (),
+        kwargs: Mapping[str, Any] | None = None,
+        backward: Backward = False,
+        optimizer: Optimizer | str | None = None,
+    ) -> None:
+        if isinstance(model, torch.export.ExportedProgram):
+            model = model.module()
+        if not callable(model) or isinstance(model, type):
+            raise InputError(f"The model must be a module or a function, not {model!r:.80}. Pass an instance.")
+        self.function = model
+        self.module = module_of(model)
+        self.args, self.kwargs = map_tensors(_cut_from_graph, split_arguments(args, kwargs))
+        self.trains = bool(backward) or optimizer is not None
+        self.state = SavedState()
+        self.optimizer = None if isinstance(optimizer, str) else optimizer
+        self._optimizer_class = _optimizer_named(optimizer) if isinstance(optimizer, str) else None
+        self._loss_of = backward if callable(backward) else _default_loss
+        if self.optimizer is not None and not hasattr(self.optimizer, "param_groups"):
+            raise InputError(
+                f'optimizer must be an optimizer instance or a name such as "adamw", not {optimizer!r:.80}.'
+            )
+
+    @property
+    def name(self) -> str:
+        """Empty for a module, whose class names it."""
+        return "" if self.function is self.module else getattr(self.function, "__qualname__", "").rpartition(">.")[2]
+
+    @property
+    def is_lazy(self) -> bool:
+        """Lazy modules make their weights in their first call."""
+        return any(
+            isinstance(module, nn.modules.lazy.LazyModuleMixin)
+            and any(map(is_lazy, [*own_parameters(module).values(), *own_buffers(module).values()]))
+            for module in self.state.modules
+        )
+
+    @property
+    def needs_warm_up(self) -> bool:
+        """The first run makes weights or optimizer state, and so is unlike the later ones."""
+        if self.optimizer is None:
+            return self._optimizer_class is not None or self.is_lazy
+        return not self.optimizer.state or self.is_lazy
+
+    def __enter__(self) -> Step:
+        try:
+            self.state.save_random_state()
+            self.state.save_inputs(tensors_of((self.args, self.kwargs)))
+            if self.module is not None:
+                self.state.save_module(self.module)
+            if self.optimizer is not None:
+                self.state.save_optimizer(self.optimizer)
+        except BaseException:
+            self.state.restore()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.state.restore()
+
+    def __call__(self) -> None:
+        if self._takes_closure():
+            self.update()
+            return
+        loss = self.forward()
+        if loss is not None:
+            self.backward(loss)
+            del loss
+            self.update()
+
+    def forward(self) -> torch.Tensor | None:
+        """The loss, if the step trains. The rest of the output is freed."""
+        self.state.clear_gradients()
+        if not self.trains:
+            with torch.no_grad():
+                self.function(*self.args, **self.kwargs)
+            return None
+        with torch.inference_mode(False), torch.enable_grad():
+            loss = self._loss_of(self.function(*self.args, **self.kwargs))
+            if not isinstance(loss, torch.Tensor):
+                raise InputError(f"The function given as backward must return the loss as a tensor, not {loss!r:.80}.")
+            if not loss.requires_grad:
+                raise InputError(_NOTHING_TO_DIFFERENTIATE)
+            return _total(loss)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        self.state.save_gradients(_leaves_of(loss))
+        loss.backward()
+
+    def update(self) -> None:
+        if self.optimizer is None and self._optimizer_class is not None:
+            self.optimizer = self._make_optimizer(self._optimizer_class)
+        if self.optimizer is None:
+            return
+        if self._takes_closure():
+            self.optimizer.step(self._closure)
+        else:
+            self.optimizer.step()
+
+    def _closure(self) -> Any:
+        loss = self.forward()
+        assert loss is not None
+        self.backward(loss)
+        return loss
+
+    def _takes_closure(self) -> bool:
+        kind = self._optimizer_class or type(self.optimizer)
+        return issubclass(kind, torch.optim.LBFGS)
+
+    def _make_optimizer(self, kind: type[Optimizer]) -> Optimizer:
+        trainable = [parameter for parameter in self.state.parameters if parameter.requires_grad]
+        if not trainable:
+            raise InputError("The optimizer has no parameter to update. Pass a module with trainable parameters.")
+        try:
+            optimizer = kind(trainable)  # type: ignore[call-arg]
+        except ValueError as error:
+            raise InputError(f"{kind.__name__} refuses this model: {error}. Pass an optimizer instance.") from None
+        self.state.save_optimizer(optimizer)
+        return optimizer
+
+
+_NOTHING_TO_DIFFERENTIATE = (
+    "backward has nothing to differentiate: no floating-point output requires a gradient. Unfreeze a parameter, "
+    "give an input requires_grad=True, or pass backward= a function that maps the output to the loss."
+)
+
+
+def split_arguments(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """`args` is a tuple of positional arguments, a mapping of keyword arguments, or else one argument."""
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise InputError(
+            f"kwargs must be a mapping, not {type(kwargs).__name__}. Put positional arguments in one tuple."
+        )
+    if isinstance(args, Mapping):
+        return (), {**args, **(kwargs or {})}
+    is_positional = isinstance(args, tuple) and not isinstance(args, nn.utils.rnn.PackedSequence)
+    return tuple(args) if is_positional else (args,), dict(kwargs or {})
+
+
+def module_of(function: Any) -> nn.Module | None:
+    """The module behind a callable such as `model.generate`."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    owner = function.__self__ if inspect.ismethod(function) else function
+    return owner if isinstance(owner, nn.Module) else None
+
+
+def _cut_from_graph(tensor: torch.Tensor) -> torch.Tensor:
+    """Backward must not run on into, and free, a graph that the user built before."""
+    return tensor if tensor.is_leaf else tensor.detach().requires_grad_()
+
+
+def _optimizer_named(name: str) -> type[Optimizer]:
+    known = {
+        key.lower(): kind
+        for key, kind in vars(torch.optim).items()
+        if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
+    }
+    if name.lower() not in known:
+        hint = did_you_mean(name.lower(), known) or f" The names are {', '.join(sorted(known))}."
+        raise InputError(f"There is no optimizer {name!r}.{hint}")
+    return known[name.lower()]
+
+
+def _default_loss(output: Any) -> torch.Tensor:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    terms = [_total(tensor) for tensor in tensors_of(output if loss is None else loss) if tensor.requires_grad]
+    if not terms:
+        raise InputError(_NOTHING_TO_DIFFERENTIATE)
+    return functools.reduce(torch.add, terms)
+
+
+def _total(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_nested:
+        tensor = tensor.values()
+    total = tensor.sum() if tensor.ndim else tensor
+    return total.real if total.is_complex() else total
+
+
+def _leaves_of(loss: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The tensors whose `.grad` backward will write, wherever the model keeps them."""
+    if loss.grad_fn is None:
+        yield loss
+        return
+    seen = {loss.grad_fn}
+    pending: list[Any] = [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        following = node.next_functions
+        if not following and hasattr(node, "variable"):
+            yield node.variable
+        for successor, _ in following:
+            if successor is not None and successor not in seen:
+                seen.add(successor)
+                pending.append(successor)

@@ -1,0 +1,89 @@
+"""One watched stretch of code: everything that is switched on for it, and the Report that comes of it."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, get_args
+
+import torch
+from torch import nn
+
+from flopwatch.capture import run_facts
+from flopwatch.capture.inventory import Inventory
+from flopwatch.capture.module_calls import Proceed, around_module_calls, following_optimizers
+from flopwatch.capture.position import Position
+from flopwatch.capture.recorder import Recorder
+from flopwatch.capture.rows import rows_of
+from flopwatch.capture.shared import Shared
+from flopwatch.errors import InputError, UncountedError, UncountedWarning
+from flopwatch.report.records import Attention, Row, Run
+from flopwatch.report.report import Report
+from flopwatch.torch_internals.compiler import running_eagerly
+from flopwatch.torch_internals.dispatch import is_active
+
+_eager = Shared(running_eagerly)
+_COMPILED_BACKWARD = "its forward pass ran compiled, before counting began; run both passes inside the Counter"
+
+
+class Watch:
+    """The engine under `Counter`, `count` and everything else that counts. It neither warns nor restores state."""
+
+    def __init__(self, model: nn.Module | None = None, attention: Attention = "dense") -> None:
+        if attention not in get_args(Attention):
+            raise InputError(f'attention must be "dense" or "masked", not {attention!r}.')
+        if model is not None and not isinstance(model, nn.Module):
+            raise InputError(f"The model must be a torch.nn.Module, or left out, not {type(model).__name__}.")
+        self.inventory = Inventory(model)
+        self.position = Position(self.inventory)
+        self.recorder = Recorder(self.position, attention)
+        self.run = Run(attention=attention, tf32=run_facts.tf32_uses(), torch_version=str(torch.__version__))
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Watch:
+        with ExitStack() as stack:
+            stack.enter_context(_eager)
+            # Autograd numbers its nodes per thread, so a backward on a device's own thread would confuse them.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(around_module_calls(self._call_module))
+            stack.enter_context(following_optimizers(self.position, lambda: is_active(self.recorder)))
+            stack.enter_context(self.recorder)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    def report(self) -> Report:
+        """What has been seen so far."""
+        rows = rows_of(self.recorder, self.inventory)
+        if self.position.saw_compiled_backward:
+            rows.append(Row("", "backward", "torch.compile::backward", uncounted=_COMPILED_BACKWARD))
+        modules = self.inventory.records({row.module for row in rows})
+        run = run_facts.with_model(replace(self.run, model=self.run.model or modules[0].type), self.inventory.main)
+        return Report(rows=tuple(rows), modules=modules, run=run)
+
+    def _call_module(self, proceed: Proceed, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_active(self.recorder):
+            return proceed(module, *args, **kwargs)
+        if not self.run.inputs and not self.position.depth:
+            self.run = run_facts.with_inputs(self.run, args, kwargs)
+        self.position.enter(module)
+        try:
+            return proceed(module, *args, **kwargs)
+        finally:
+            self.position.leave()
+
+
+def announce_uncounted(report: Report, strict: bool, stacklevel: int = 3) -> None:
+    """Raise or warn, once, if the totals are incomplete. `stacklevel=3` points at the caller's caller."""
+    uncounted = report.uncounted
+    if not uncounted:
+        return
+    reasons = report.uncounted_reasons
+    listing = "; ".join(f"{op} x{calls} ({reasons[op]})" for op, calls in uncounted.items())
+    message = f"The totals leave out {listing}. Price the work with flopwatch.rule or flopwatch.declare."
+    if strict:
+        raise UncountedError(message)
+    warnings.warn(message, UncountedWarning, stacklevel=stacklevel)

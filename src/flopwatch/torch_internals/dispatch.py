@@ -1,0 +1,162 @@
+"""The dispatcher: modes, operators and their schemas."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+M = TypeVar("M", bound="Mode")
+
+_stack_size = torch._C._len_torch_dispatch_stack
+_mode_at = torch._C._get_dispatch_stack_at
+_push = torch._C._push_on_torch_dispatch_stack
+_pop = torch._C._pop_torch_dispatch_stack
+_infra_mode = torch._C._get_dispatch_mode
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
+
+
+class Mode(TorchDispatchMode):
+    """A dispatch mode that costs as little as one can. Use it under `compiler.running_eagerly`.
+
+    It leaves torch's process-wide "a mode is active" flags alone, which overlapping threads would leave set.
+    """
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __enter__(self: M) -> M:
+        _push(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        # Profilers with start and stop methods need not stop in the reverse order.
+        above = []
+        while (top := _pop(None)) is not self:
+            above.append(top)
+        for mode in reversed(above):
+            _push(mode)
+
+
+def active_modes(kind: type[M]) -> list[M]:
+    """This thread's modes of one kind. A mode is not among them while its handler runs."""
+    return [mode for index in range(_stack_size()) if isinstance(mode := _mode_at(index), kind)]
+
+
+def is_active(mode: Mode) -> bool:
+    """Whether `mode` watches this thread now. Threads that torch starts inherit their starter's modes."""
+    size = _stack_size()
+    return size > 0 and (_mode_at(size - 1) is mode or any(_mode_at(index) is mode for index in range(size - 1)))
+
+
+def fake_mode() -> object | None:
+    return _infra_mode(_FAKE)
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """For flopwatch's own tensor work, which no mode should see. Tensor subclasses still work."""
+    if not _stack_size():
+        yield
+        return
+    with torch.utils._python_dispatch._disable_current_modes():
+        yield
+
+
+def wraps_other_tensors(types: tuple[type, ...]) -> bool:
+    """True for DTensor, jagged tensors and the like, which do their work as operators on plain tensors."""
+    return any(
+        hasattr(kind, "__tensor_flatten__")
+        and kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl  # type: ignore[attr-defined]
+        and not issubclass(kind, FakeTensor)
+        for kind in types
+    )
+
+
+class Operator:
+    """What flopwatch needs to know of one overload, or of a higher-order operator."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        self.is_higher_order = isinstance(function, torch._ops.HigherOrderOperator)
+        self.run: Callable[..., Any] = function._op if type(function) is OpOverload else function
+        self.name: str = f"higher_order::{function.name()}" if self.is_higher_order else function._schema.name
+        arguments = [] if self.is_higher_order else function._schema.arguments
+        positional = [argument for argument in arguments if not argument.kwarg_only]
+        self.argument_names: tuple[str, ...] = tuple(argument.name for argument in arguments)
+        self.defaults = tuple(argument.default_value for argument in positional)
+        self.out_names = frozenset(argument.name for argument in arguments if argument.is_out)
+        self.written = tuple(
+            (position, argument.name)
+            for position, argument in enumerate(arguments)
+            if argument.alias_info is not None and argument.alias_info.is_write
+        )
+        self.operand_names = frozenset(
+            argument.name for argument in arguments if "Tensor" in str(argument.type) or "number" in str(argument.type)
+        )
+        """Arguments in which a number is data, and no size, dimension or flag."""
+        self.is_composite = self._has_kernel(_COMPOSITE)
+
+    def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The value of a schema argument in one call; None if this overload has no such argument."""
+        if name in kwargs or name not in self.argument_names:
+            return kwargs.get(name)
+        position = self.argument_names.index(name)
+        if position < len(args):
+            return args[position]
+        return self.defaults[position] if position < len(self.defaults) else None
+
+    def decomposes(self, args: tuple[Any, ...]) -> bool:
+        """Whether torch would run this composite operator as others. With a kernel of its own it would not."""
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        if any(tensor.is_nested for tensor in tensors):
+            return not self._has_kernel(f"NestedTensor{_backend(tensors[0])}") and not self._has_kernel(
+                "CompositeImplicitAutogradNestedTensor"
+            )
+        return not (tensors and not tensors[0].is_meta and self._has_kernel(_backend(tensors[0])))
+
+    def run_decomposed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # A handler runs with these two keys off, which would drop lazy conjugations and negations.
+        with (
+            torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False),
+            torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
+        ):
+            # Not `decompose`, which prefers Python decompositions that round differently.
+            return self.function._op_dk(_COMPOSITE, *args, **kwargs)
+
+    def registered_formula(self) -> Callable[..., int] | None:
+        """The formula given to `torch.utils.flop_counter.register_flop_formula`, if any."""
+        from torch.utils.flop_counter import flop_registry
+
+        return flop_registry.get(getattr(self.function, "_overloadpacket", self.function))
+
+    def _has_kernel(self, key: DispatchKey | str) -> bool:
+        try:
+            return bool(torch._C._dispatch_has_kernel_for_dispatch_key(self.function.name(), key))  # type: ignore[arg-type]
+        except (RuntimeError, TypeError):  # Not a dispatcher operator: prim::device, a higher-order operator.
+            return False
+
+
+def _backend(tensor: torch.Tensor) -> str:
+    return str(torch._C._dispatch_key_for_device(tensor.device.type))
+
+
+# By id, because an overload hashes in Python. Each entry keeps its overload alive, so ids stay unique.
+_OPERATORS: dict[int, Operator] = {}
+
+
+def operator_of(function: Any) -> Operator:
+    operator = _OPERATORS.get(id(function))
+    if operator is None:
+        operator = _OPERATORS[id(function)] = Operator(function)
+    return operator
