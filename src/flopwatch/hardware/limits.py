@@ -80,7 +80,7 @@ def row_peak_name(row: Row, run: Run) -> str:
     if name != "float32" or not row.macs:
         return name
     by_cudnn = any(word in row.op for word in _CUDNN_WORDS)
-    return "tf32" if ("convolution" if by_cudnn else "matmul") in getattr(run, "tf32", ()) else name
+    return "tf32" if ("convolution" if by_cudnn else "matmul") in run.tf32 else name
 
 
 def row_limit(row: Row, run: Run, hardware: Hardware) -> Limit:

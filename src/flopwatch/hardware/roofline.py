@@ -98,31 +98,38 @@ class Roofline:
 
     def places(self) -> list[Place]:
         """Every place: most time lost first or, where nothing was timed, the longest least time."""
-        breakdown = self.report.timing.breakdown if self.report.timing else "operator"
-        groups: dict[tuple[str, str, Phase], list[Row]] = defaultdict(list)
-        for row in self.report.rows:
-            module = self.report.root if breakdown == "phase" else row.module
-            groups[module, row.op if breakdown == "operator" else "", row.phase].append(row)
-        return self._ranked(Place(*key, self.limit(rows), (key[0],)) for key, rows in groups.items())
+        return self._ranked(self._places)
 
-    def ranking(self, top: int | None = 5) -> list[Place]:
-        """The first places. Numbered layers that do the same work are one entry, since one change mends them all."""
-        if top is not None and top < 0:
-            raise InputError(f"top must be 0 or more, or None for all places, not {top}.")
+    def merged_places(self) -> list[Place]:
+        """The same, with numbered layers that do the same work as one entry, since one change mends them all."""
         types = {module.path: module.type for module in self.report.modules}
         groups: dict[object, list[Place]] = defaultdict(list)
-        for place in self.places():
+        for place in self._places:
             # The children of a bare Sequential are told apart by nothing but their numbers.
             pattern = _LAYER_NUMBER.sub("*", place.module) if "." in place.module else place.module
             work = (place.op, place.phase, place.limit.flops, place.limit.bytes)
             groups[pattern, types.get(place.module), work].append(place)
-        ranked = self._ranked(map(_merged, groups.values()))
-        return [place for place in ranked if self._weight(place)][:top]
+        return self._ranked(map(_merged, groups.values()))
+
+    def ranking(self, top: int | None = 5) -> list[Place]:
+        """The first of the merged places, without those that lose nothing."""
+        if top is not None and top < 0:
+            raise InputError(f"top must be 0 or more, or None for all places, not {top}.")
+        return [place for place in self.merged_places() if self._weight(place)][:top]
 
     def __repr__(self) -> str:
         lost = "" if self.lost_seconds is None else f", {self.lost_seconds:.3g} s lost"
         device = f"{self.hardware.name} ({self.hardware.origin})"
         return f"<Roofline on {device}: at least {self.least_seconds:.3g} s{lost}, bound: {self.bound}>"
+
+    @cached_property
+    def _places(self) -> list[Place]:
+        breakdown = self.report.timing.breakdown if self.report.timing else "operator"
+        groups: dict[tuple[str, str, Phase], list[Row]] = defaultdict(list)
+        for row in self.report.rows:
+            module = self.report.root if breakdown == "phase" else row.module
+            groups[module, row.op if breakdown == "operator" else "", row.phase].append(row)
+        return [Place(*key, self.limit(rows), (key[0],)) for key, rows in groups.items()]
 
     def _row_limit(self, row: Row) -> Limit:
         return row_limit(row, self.report.run, self.hardware)
