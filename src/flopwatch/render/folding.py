@@ -25,7 +25,7 @@ def fold_repeats(root: Node) -> Node:
         parent.children = []
         for group in _repeats(_namesakes(sources), builds):
             members = [member for namesakes in group for member in namesakes]
-            name = _range_name([namesakes[0].name for namesakes in group])
+            name = range_name([namesakes[0].name for namesakes in group])
             child = Node(
                 name,
                 paths.own_name(parent_path) if members[0].is_own else paths.join(parent_path, name),
@@ -79,7 +79,7 @@ def _repeats(siblings: list[list[Node]], builds: dict[Node, int]) -> list[list[l
     return list(groups.values())
 
 
-def _range_name(names: list[str]) -> str:
+def range_name(names: list[str]) -> str:
     """Such as "0-31", "block1-4", "0-2,4-6" or "0,2,...,30"."""
     if len(names) == 1:
         return names[0]

@@ -5,9 +5,15 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from flopwatch.render import units
+from flopwatch.render.document import Fact
+from flopwatch.report.records import OVERHEAD, Memory
 from flopwatch.report.report import Report
 
-UNCOUNTED_CURE = "Price an operator with @flopwatch.rule(name), or wrap its call in flopwatch.declare(cost)."
+ROOT_NAME = "(root)"
+"""Stands for the empty path of the model itself."""
+
+OVERHEAD_MEANING = f"{OVERHEAD} is the time between operators: Python, dispatch, an idle device."
+UNCOUNTED_CURE = "To count one, give it a @flopwatch.rule or call it under flopwatch.declare."
 
 _ATTENTION = {
     "dense": "dense (every query-key pair counts)",
@@ -18,11 +24,6 @@ _BREAKDOWN = {
     "module": "by phase and module; operators have no times of their own",
     "phase": "by phase; modules and operators have no times of their own",
 }
-
-
-class Fact(NamedTuple):
-    label: str
-    text: str
 
 
 class Figure(NamedTuple):
@@ -53,7 +54,7 @@ def facts(report: Report) -> list[Fact]:
     run = report.run
     setting = [
         run.mode and f"{run.mode} mode",
-        "weight-free (shapes only, no arithmetic done)" if run.weight_free else run.device and f"on {run.device}",
+        "weight-free (shapes only)" if run.weight_free else run.device and f"on {run.device}",
         run.torch_version and f"torch {run.torch_version}",
     ]
     known = [
@@ -136,11 +137,26 @@ def completeness(report: Report) -> str:
     return f"Uncounted: {calls} of {operators}, so the totals are too low."
 
 
-def printable(text: str) -> str:
-    """Line breaks, terminal escapes and other invisible characters spelled out, so that a name stays harmless text."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode("ascii") for each in text)
+def memory_split(memory: Memory) -> dict[str, int]:
+    """The parts of the peak, by their names in a report."""
+    return {
+        "Parameters": memory.parameters,
+        "Gradients": memory.gradients,
+        "Optimizer state": memory.optimizer_state,
+        "Activations": memory.activations,
+        "Other": memory.other,
+    }
+
+
+def memory_verdict(report: Report) -> str:
+    """Whether the peak fits the report's hardware. Empty if either is not known."""
+    peak, hardware = report.peak_bytes, report.hardware
+    if peak is None or hardware is None or not hardware.memory_bytes:
+        return ""
+    room, device = hardware.memory_bytes, f"{hardware.name} ({units.size(hardware.memory_bytes)})"
+    if peak > room:
+        return f"Does not fit {device}: {units.size(peak - room)} too much, {units.number(peak / room)}x its memory."
+    return f"Fits {device}, with {units.size(room - peak)} left for allocator slack and kernel workspaces."
 
 
 def _tied_remark(report: Report) -> str:

@@ -1,0 +1,93 @@
+"""The module tree, and the modules that lead at each depth."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+
+from flopwatch.render import units
+from flopwatch.render.document import Cell, Section, Table, Text
+from flopwatch.render.folding import fold_repeats
+from flopwatch.render.sections.columns import TIME_COLUMNS, modules_are_timed, totals_table
+from flopwatch.render.sections.outline import Entry, Outline, outline
+from flopwatch.render.tree import Node, walk
+from flopwatch.report.report import Report
+
+_LEADER_DEPTHS = 5
+_LEADS = {"time": "seconds", "FLOPs": "flops", "params": "params"}
+
+
+def modules(report: Report, tree: Node, depth: int | None) -> Section | None:
+    if not tree.children:
+        return None
+    shown = outline(fold_repeats(tree), depth)
+    entries = list(shown.entries())
+    parts = [(_label(entry), entry.node.totals) for entry in entries]
+    columns: tuple[str, ...] = ("Params", "MACs", "FLOPs", "% FLOPs", "Bytes")
+    if modules_are_timed(report):
+        table = totals_table("Module", parts, tree.totals, columns + TIME_COLUMNS, ("Bytes", "MACs", "% FLOPs"))
+    else:
+        table = totals_table("Module", parts, tree.totals, columns, optional=("Bytes",))
+    return Section("Modules", [table, *(Text(note, "faint") for note in _notes(shown, entries))])
+
+
+def leaders(report: Report, tree: Node, depth: int | None, top: int | None) -> Section | None:
+    """Single modules, not folds: one slow block among its equals shows here."""
+    if not modules_are_timed(report):
+        return None
+    levels: dict[int, list[Node]] = defaultdict(list)
+    for level, node in walk(tree):
+        if 0 < level <= (_LEADER_DEPTHS if depth is None else depth) and not node.is_own:
+            levels[level].append(node)
+    rows: list[list[Cell]] = []
+    for level, nodes in sorted(levels.items()):
+        for node, leads in _leads(nodes, 1 if top is None else top).items():
+            totals = node.totals
+            figures = [units.seconds(totals.seconds), units.flops(totals.flops), units.count(totals.params)]
+            rows.append([node.path, str(level), ", ".join(leads), *figures])
+    table = Table(("Module", "Depth", "Top by", "Time", "FLOPs", "Params"), rows, text_columns=(0, 2))
+    return Section("Top modules at each depth", [table]) if rows else None
+
+
+def _leads(nodes: list[Node], top: int) -> dict[Node, list[str]]:
+    leads: dict[Node, list[str]] = defaultdict(list)
+    for name, figure in _LEADS.items():
+        amounts = {node: amount for node in nodes if (amount := getattr(node.totals, figure))}
+        for node in heapq.nlargest(top, amounts, key=amounts.__getitem__):
+            leads[node].append(name)
+    return leads
+
+
+def _label(entry: Entry) -> Text:
+    node = entry.node
+    label = "  " * entry.indent + entry.label + (f" x{node.repeats}" if node.repeats > 1 else "")
+    kind = "" if node.type == entry.label else node.type
+    return Text(f"{label} !", "alert", kind) if _has_gap(entry) else Text(label, aside=kind)
+
+
+def _has_gap(entry: Entry) -> bool:
+    return bool(entry.node.totals.uncounted_calls) and not entry.is_open
+
+
+def _notes(shown: Outline, entries: list[Entry]) -> list[str]:
+    """A key to the marks that are in the table, and what it leaves out."""
+    notes = []
+    if repeats := next((entry.node.repeats for entry in entries if entry.node.repeats > 1), None):
+        notes.append(f"x{repeats}: that many alike, added up. The rows below cover all of them too.")
+    if any(entry.node.is_own for entry in entries):
+        notes.append("(own): a module's work outside its submodules.")
+    if any(map(_has_gap, entries)):
+        notes.append("!: has uncounted calls.")
+    hidden = []
+    if any(not entry.is_open and shown.children_of(entry.node) for entry in entries):
+        hidden.append(f"levels below {shown.depth}")
+    if any(entry.is_open and _hides_modules(shown, entry.node) for entry in entries):
+        hidden.append("modules that cost little or nothing")
+    if hidden:
+        deepest = max(level for level, _ in walk(shown.root))
+        notes.append(f"Not shown: {' and '.join(hidden)}. --depth {deepest} shows all.")
+    return notes
+
+
+def _hides_modules(shown: Outline, parent: Node) -> bool:
+    return any(not child.is_own for child in set(parent.children).difference(shown.children_of(parent)))

@@ -1,0 +1,45 @@
+"""The operators that cost most, and the collectives."""
+
+from __future__ import annotations
+
+from flopwatch.render import summary, units
+from flopwatch.render.document import Block, Section, Table, Text
+from flopwatch.render.sections.columns import TIME_COLUMNS, operators_are_timed, totals_table
+from flopwatch.render.totals import Totals, grouped, operator_totals, sum_of
+from flopwatch.report.records import OVERHEAD
+from flopwatch.report.report import Report
+
+_OPERATORS = 8
+
+
+def operators(report: Report, whole: Totals, top: int | None) -> Section | None:
+    timed = operators_are_timed(report)
+    ranked = [(op, totals) for op, totals in operator_totals(report).items() if timed or op != OVERHEAD]
+    top = _OPERATORS if top is None else top
+    if not ranked or not top:
+        return None
+    shown, rest = ranked[:top], ranked[top:]
+    if rest:
+        shown.append((f"({units.plural(len(rest), 'other')})", sum_of(totals for _, totals in rest)))
+
+    columns: tuple[str, ...] = ("Calls", "MACs", "FLOPs", "% FLOPs", "Bytes")
+    if timed:
+        table = totals_table("Operator", shown, whole, columns + TIME_COLUMNS, ("MACs", "Bytes", "% FLOPs"))
+    else:
+        table = totals_table("Operator", shown, whole, columns, optional=("MACs",))
+    blocks: list[Block] = [table]
+    if OVERHEAD in dict(shown):
+        blocks.append(Text(summary.OVERHEAD_MEANING, "faint"))
+    return Section(f"Top operators by {'time' if timed else 'FLOPs'}", blocks)
+
+
+def collectives(report: Report) -> Section | None:
+    communicating = {row.op for row in report.rows if row.communicated_bytes}
+    if not communicating:
+        return None
+    groups = grouped((row for row in report.rows if row.op in communicating), lambda row: row.op)
+    rows = [
+        (op, f"{totals.calls:,}", units.size(totals.communicated_bytes), f"{totals.communicated_bytes:,}")
+        for op, totals in sorted(groups.items(), key=lambda item: -item[1].communicated_bytes)
+    ]
+    return Section("Collectives", [Table(("Operator", "Calls", "Payload", "Exact bytes"), rows)])

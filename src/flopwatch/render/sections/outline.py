@@ -1,0 +1,81 @@
+"""Chooses the rows of the module table, so that any model fits a screen or two and each level still adds up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from flopwatch.render.totals import Totals, sum_of
+from flopwatch.render.tree import Node
+
+_MOST_ROWS = 45
+_MOST_SIBLINGS = 24
+
+
+class Entry(NamedTuple):
+    indent: int
+    label: str
+    node: Node
+    is_open: bool
+    """Whether the node's children follow."""
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A folded tree down to `depth`. A `brief` one leaves out idle modules and sums up the tail of a long list."""
+
+    root: Node
+    depth: int
+    brief: bool
+
+    def entries(self) -> Iterator[Entry]:
+        stack = [(0, 0, self.root.name, self.root)]
+        while stack:
+            indent, level, label, node = stack.pop()
+            children = self.children_of(node) if level < self.depth else []
+            # "layers" and "0-31" read best as one name.
+            named = [
+                (f"{label}.{child.name}" if child.name[:1].isdigit() and child.path and level else child.name, child)
+                for child in children
+            ]
+            if level and node.repeats == 1 and len(children) == 1 and children[0].name[:1].isdigit():
+                stack.append((indent, level + 1, *named[0]))
+                continue
+            yield Entry(indent, label, node, bool(children))
+            stack.extend((indent + 1, level + 1, name, child) for name, child in reversed(named))
+
+    def children_of(self, node: Node) -> list[Node]:
+        children = [child for child in node.children if not _is_idle(child.totals) or not (self.brief or child.is_own)]
+        if all(child.is_own for child in children):
+            return []
+        if not self.brief or len(children) <= _MOST_SIBLINGS:
+            return children
+        ranked = sorted(children, key=lambda child: weight(child.totals), reverse=True)
+        rest = set(ranked[_MOST_SIBLINGS - 1 :])
+        others = Node(f"({len(rest):,} smaller rows)", "", totals=sum_of(child.totals for child in rest))
+        return [*(child for child in children if child not in rest), others]
+
+
+def outline(root: Node, depth: int | None) -> Outline:
+    """With no `depth`, the deepest outline that stays short."""
+    if depth is not None:
+        return Outline(root, depth, brief=False)
+    best = Outline(root, 1, brief=True)
+    while best.depth < _MOST_ROWS and any(
+        not entry.is_open and best.children_of(entry.node) for entry in best.entries()
+    ):
+        deeper = Outline(root, best.depth + 1, brief=True)
+        if next(islice(deeper.entries(), _MOST_ROWS, None), None):
+            break
+        best = deeper
+    return best
+
+
+def weight(totals: Totals) -> tuple[float, int, int, int]:
+    return totals.seconds or 0.0, totals.flops, totals.params, totals.bytes
+
+
+def _is_idle(totals: Totals) -> bool:
+    return not any((*weight(totals), totals.tied_params, totals.uncounted_calls, totals.communicated_bytes))

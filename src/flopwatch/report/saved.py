@@ -1,0 +1,164 @@
+"""The saved form of a report: versioned JSON that holds every field of the records.
+
+A new field with a default needs nothing here. Any other change to the records needs the next `VERSION` and an entry
+in `_MIGRATIONS`, so that every file ever saved still loads.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import reprlib
+from collections.abc import Callable
+from typing import Any
+
+from flopwatch.errors import InputError
+from flopwatch.files import PathLike
+from flopwatch.report import paths
+from flopwatch.report.decoding import MismatchError, decoder_for
+from flopwatch.report.report import Report
+from flopwatch.version import __version__
+
+FORMAT = "flopwatch-report"
+VERSION = 1
+LARGEST_FILE_BYTES = 512 * 2**20
+
+Document = dict[str, Any]
+
+_MIGRATIONS: dict[int, Callable[[Document], Document]] = {}
+"""By version: the function that turns a document of that version into one of the next."""
+
+_COUNTS = (
+    "macs",
+    "matmul_flops",
+    "flops",
+    "bytes",
+    "communicated_bytes",
+    "params",
+    "trainable_params",
+    "active_params",
+)
+_TABLES = ("modules", "rows")
+_SAVE_AGAIN = "Save the report again, with -o report.json or report.save('report.json')."
+
+
+def to_json(report: Report) -> str:
+    """The whole report. Modules and rows come last and take a line each, which suits `head`, `grep` and `git diff`."""
+    head = {"format": FORMAT, "version": VERSION, "flopwatch_version": __version__, "totals": _totals(report)}
+    head |= {
+        field.name: getattr(report, field.name) for field in dataclasses.fields(report) if field.name not in _TABLES
+    }
+    members = [json.dumps(head, indent=2, default=dataclasses.asdict).removesuffix("\n}")]
+    for name in _TABLES:
+        lines = ",".join(f"\n    {json.dumps(record._asdict())}" for record in getattr(report, name))
+        members.append(f'  "{name}": [{lines}\n  ]')
+    return ",\n".join(members) + "\n}\n"
+
+
+def load(path: PathLike) -> Report:
+    """Read a report that was saved as JSON, by this or any earlier release."""
+    document = _parse(_read(path), path)
+    try:
+        return _report_of(_upgraded(document, path))
+    except MismatchError as error:
+        raise InputError(f"{path} is damaged: {error}. {_SAVE_AGAIN}") from None
+
+
+def _totals(report: Report) -> Document:
+    totals = {name: getattr(report, name) for name in (*_COUNTS, "uncounted", "attention", "seconds", "peak_bytes")}
+    totals["phases"] = {
+        name: {figure: getattr(phase, figure) for figure in ("macs", "matmul_flops", "flops", "bytes", "seconds")}
+        for name, phase in report.by_phase().items()
+    }
+    return totals
+
+
+def _read(path: PathLike) -> bytes:
+    try:
+        with open(os.path.expanduser(path), "rb") as stream:
+            # A pipe has no size, so the read is bounded too.
+            if os.fstat(stream.fileno()).st_size <= LARGEST_FILE_BYTES:
+                content = stream.read(LARGEST_FILE_BYTES + 1)
+                if len(content) <= LARGEST_FILE_BYTES:
+                    return content
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {path}: {cause}. Give the path of a report saved as .json.") from None
+    raise InputError(
+        f"{path} is larger than {LARGEST_FILE_BYTES // 2**20} MiB, the limit for a report. "
+        "If it is a profiler trace, use `flopwatch trace`; else save a part, such as report.module(name)."
+    )
+
+
+def _parse(content: bytes, path: PathLike) -> Document:
+    encoding = json.detect_encoding(content)
+    text = content.decode(encoding, errors="replace")
+    if not text.strip():
+        raise InputError(f"{path} is empty. {_SAVE_AGAIN}")
+    document = None
+    # Searching first spares parsing a large file of another kind.
+    if FORMAT in text:
+        try:
+            document = json.loads(content)
+        except json.JSONDecodeError as error:
+            fault = f"is not valid JSON at line {error.lineno}" if text.rstrip().endswith("}") else "is cut short"
+            raise InputError(f"{path} is damaged: it {fault}. {_SAVE_AGAIN}") from None
+        except UnicodeDecodeError:
+            raise InputError(f"{path} is damaged: it is not valid {encoding.upper()} text. {_SAVE_AGAIN}") from None
+        except RecursionError:
+            raise InputError(f"{path} is nested too deeply to be a flopwatch report. {_SAVE_AGAIN}") from None
+        except ValueError:
+            raise InputError(f"{path} is damaged: it holds a number of thousands of digits. {_SAVE_AGAIN}") from None
+    if isinstance(document, dict) and document.get("format") == FORMAT:
+        return document
+    if '"traceEvents"' in text:
+        raise InputError(f"{path} is a profiler trace, not a flopwatch report. Read it with `flopwatch trace`.")
+    raise InputError(f"{path} is not a flopwatch report in JSON. Make one with -o report.json or report.save().")
+
+
+def _upgraded(document: Document, path: PathLike) -> Document:
+    version = document.get("version")
+    if type(version) is not int or version < 1:
+        raise MismatchError(f"should be a whole number from 1, not {reprlib.repr(version)}", "version")
+    if version > VERSION:
+        raise InputError(
+            f"{path} was saved by a newer flopwatch: its format is version {reprlib.repr(version)}, "
+            f"and this release reads up to {VERSION}. Upgrade flopwatch."
+        )
+    for old in range(version, VERSION):
+        document = _MIGRATIONS[old](document)
+    return document
+
+
+def _report_of(document: Document) -> Report:
+    for name in ("run", *_TABLES):
+        if name not in document:
+            raise MismatchError("is missing", name)
+    report: Report = decoder_for(Report)(document)
+    _check_modules(report)
+    if report.hardware and not all([report.hardware.bandwidth, *report.hardware.peak_flops.values()]):
+        raise MismatchError("has a peak of 0", "hardware")
+    totals = document.get("totals", {})
+    if not isinstance(totals, dict):
+        raise MismatchError("should be an object", "totals")
+    for name in (*_COUNTS, "uncounted"):
+        if name in totals and totals[name] != getattr(report, name):
+            raise MismatchError("is not what the file adds up to (after an edit, delete the totals)", f"totals.{name}")
+    return report
+
+
+def _check_modules(report: Report) -> None:
+    """Selections and renderings rely on the modules forming one tree that holds every row."""
+    known: set[str] = set()
+    for index, module in enumerate(report.modules):
+        if module.path in known:
+            raise MismatchError(f"repeats the path {reprlib.repr(module.path)}", f"modules[{index}]")
+        parent = paths.parent_of(module.path)
+        if module.path != report.root and parent != report.root and parent not in known:
+            raise MismatchError(f"comes without its parent {reprlib.repr(parent)} before it", f"modules[{index}]")
+        known.add(module.path)
+    known.add(report.root)
+    for index, row in enumerate(report.rows):
+        if row.module not in known:
+            raise MismatchError(f"names the unknown module {reprlib.repr(row.module)}", f"rows[{index}]")
