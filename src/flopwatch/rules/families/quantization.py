@@ -1,0 +1,170 @@
+"""Quantization, and quantized operators that are no contractions.
+
+A quantized operator costs what its floating-point form does. The rescaling inside it is left out.
+"""
+
+from __future__ import annotations
+
+import math
+
+from flopwatch.report.cost import Cost
+from flopwatch.rules.call import Call
+from flopwatch.rules.families.normalization import SOFTMAX_FLOPS, normalize
+from flopwatch.rules.families.pointwise import WEIGHTS
+from flopwatch.rules.families.sizes import broadcast, bytes_like, nbytes, result, work
+from flopwatch.rules.table import builtin
+
+_FLOAT_BYTES = 4
+
+
+def _names(namespace: str, names: str) -> list[str]:
+    return [f"{namespace}::{name}" for name in names.split()]
+
+
+def _values(call: Call) -> int:
+    """The elements of the first argument, which may be a list of tensors."""
+    first = call.args[0]
+    return sum(tensor.numel for tensor in (first if isinstance(first, tuple) else (first,)))
+
+
+@builtin(
+    "quantize_per_tensor quantize_per_channel",
+    *_names("quantized_decomposed", "quantize_per_tensor quantize_per_channel quantize_per_channel_group"),
+    "quantized_decomposed::quantize_per_token",
+    formula="4 per element: scale, round, shift and clamp.",
+)
+def quantize(call: Call) -> Cost:
+    return work(call, 4 * _values(call), writes=_values(call))
+
+
+@builtin(
+    "quantize_per_tensor_dynamic quantized::embedding_bag_prepack",
+    *(
+        f"quantized::embedding_bag_{width}_prepack{variant}"
+        for width in ("byte", "4bit", "2bit")
+        for variant in ("", "_with_rowwise_min_max")
+    ),
+    formula="2 per element for the range, and 4 to quantize.",
+)
+def quantize_dynamically(call: Call) -> Cost:
+    return work(call, 6 * _values(call), writes=_values(call))
+
+
+@builtin(
+    *_names("quantized_decomposed", "choose_qparams choose_qparams_symmetric choose_qparams_per_token"),
+    "quantized_decomposed::choose_qparams_per_token_asymmetric",
+    formula="2 per element, for the range.",
+)
+def choose_parameters(call: Call) -> Cost:
+    return work(call, 2 * _values(call))
+
+
+@builtin(
+    "dequantize",
+    *_names("quantized_decomposed", "dequantize_per_tensor dequantize_per_channel dequantize_per_channel_group"),
+    "quantized_decomposed::dequantize_per_token",
+    formula="2 per element: shift and scale. None if the input is not quantized.",
+)
+def dequantize(call: Call) -> Cost:
+    is_plain = call.op == "aten::dequantize" and "float" in call.input_tensors[0].dtype
+    return work(call, 0 if is_plain else 2 * _values(call), writes=_values(call) * _FLOAT_BYTES)
+
+
+@builtin(
+    *_names("quantized", "embedding_bag_byte_unpack embedding_bag_4bit_unpack embedding_bag_2bit_unpack"),
+    formula="2 per element of the result.",
+)
+def unpack_table(call: Call) -> Cost:
+    return work(call, 2 * result(call).numel)
+
+
+@builtin(
+    "fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask",
+    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams quantized_decomposed::fake_quant_per_channel",
+    "_fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine",
+    formula="6 per element, to quantize and dequantize.",
+)
+def fake_quantize(call: Call) -> Cost:
+    return work(call, 6 * _values(call), writes=bytes_like(call.args[0]))
+
+
+@builtin(
+    "_fused_moving_avg_obs_fq_helper _fused_moving_avg_obs_fq_helper_functional",
+    formula="8 per element, as with both the observer and fake quantization switched on.",
+    estimate=True,
+)
+@builtin(
+    "_fake_quantize_learnable_per_tensor_affine_backward _fake_quantize_learnable_per_channel_affine_backward",
+    formula="8 per element.",
+)
+def learn_quantization(call: Call) -> Cost:
+    return work(call, 8 * _values(call), writes=bytes_like(call.args[0]))
+
+
+@builtin(
+    "int_repr _make_per_tensor_quantized_tensor _make_per_channel_quantized_tensor quantized::dropout",
+    "quantized_decomposed::convert_element_type",
+    "quantization::_Bfloat16QuantizedToFloat quantization::_FloatToBfloat16Quantized",
+    formula="No FLOPs. Reads its input and writes its result.",
+)
+def copy(call: Call) -> Cost:
+    return work(call, writes=bytes_like(call.args[0]))
+
+
+@builtin(*_names("quantized", "cat cat_out cat_relu cat_relu_out"), formula="No FLOPs, or 1 per element with a ReLU.")
+def concatenate(call: Call) -> Cost:
+    return work(call, ("relu" in call.op) * _values(call), reads=nbytes(*call.args[0]), writes=_values(call))
+
+
+@builtin(
+    *(
+        f"quantized::{operation}{scalar}{relu}{out}"
+        for operation in ("add", "mul")
+        for scalar in ("", "_scalar")
+        for relu in ("", "_relu")
+        for out in ("", "_out")
+    ),
+    "_quantized::add onednn::qadd onednn::qadd_relu onednn::qmul",
+    formula="1 per element, and 1 more with a ReLU.",
+)
+def arithmetic(call: Call) -> Cost:
+    count = math.prod(broadcast(tensor.shape for tensor in call.input_tensors))
+    return work(call, (1 + ("relu" in call.op)) * count, writes=count)
+
+
+@builtin(
+    *_names("quantized", "celu clamp elu hardswish leaky_relu prelu relu6 sigmoid softmax threshold"),
+    formula="As the floating-point operator.",
+)
+def activation(call: Call) -> Cost:
+    weights = {**WEIGHTS, "prelu": WEIGHTS["_prelu_kernel"], "softmax": SOFTMAX_FLOPS}
+    return work(call, weights.get(call.op.removeprefix("quantized::"), 1) * _values(call), writes=_values(call))
+
+
+@builtin(
+    "quantized_batch_norm onednn::qbatch_norm2d",
+    *(f"quantized::batch_norm{dims}{relu}" for dims in ("", "1d", "2d", "3d") for relu in ("", "_relu")),
+    formula="As batch norm with running statistics, and 1 more per element with a ReLU.",
+)
+def batch_norm(call: Call) -> Cost:
+    weight, bias = call.args[3:5] if call.op.startswith("onednn") else call.args[1:3]
+    return normalize(call, weight, bias, None) + Cost(other_flops=("relu" in call.op) * _values(call))
+
+
+@builtin(*_names("quantized", "layer_norm group_norm instance_norm"), formula="As the floating-point operator.")
+def norm(call: Call) -> Cost:
+    weight, bias = call.args[1:3] if "instance" in call.op else call.args[2:4]
+    return normalize(call, weight, bias, 0)
+
+
+@builtin(
+    *_names("quantized", "embedding_byte embedding_4bit embedding_bag_byte embedding_bag_4bit"),
+    *(f"quantized::embedding_bag_{width}_rowwise_offsets" for width in ("byte", "4bit", "2bit")),
+    formula="2 per element of the rows taken, to dequantize; 1 more in a bag, and 1 more with per-sample weights.",
+)
+def embedding(call: Call) -> Cost:
+    indices, weights = call.args[1], call.arg(6, "per_sample_weights")
+    taken = indices.numel * result(call).shape[-1]
+    per_byte = 1 if "byte" in call.op else 2 if "4bit" in call.op else 4
+    flops = taken * (2 + ("bag" in call.op) + (weights is not None))
+    return work(call, flops, reads=nbytes(*call.args[1:]) + taken // per_byte)
