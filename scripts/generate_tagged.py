@@ -42,7 +42,7 @@ def derive() -> dict[str, set[str]]:
     pointwise |= {f"{name}_" for name in pointwise} & leaves.keys()
     return {
         "POINTWISE": pointwise,
-        "FOREACH": {f"_foreach_{name}" for name in pointwise} & leaves.keys(),
+        "FOREACH": {f"_foreach_{name}{suffix}" for name in pointwise for suffix in ("", "_")} & leaves.keys(),
         "VIEWS": {name for name, ops in leaves.items() if any(op.is_view for op in ops)} | tagged("inplace_view"),
         "VIEW_COPIES": tagged("view_copy") - MISTAGGED,
     }

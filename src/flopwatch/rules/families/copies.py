@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from flopwatch.report.cost import Cost
-from flopwatch.rules.call import Call, TensorSpec
+from flopwatch.rules.call import Call, TensorSpec, tensors_in
 from flopwatch.rules.families.sizes import bytes_like, elements, itemsize_argument, nbytes, tensor_list, work
 from flopwatch.rules.families.tagged import VIEW_COPIES
 from flopwatch.rules.table import builtin
@@ -54,7 +54,7 @@ def copy_view(call: Call) -> Cost:
     return Cost(bytes=min(source.nbytes, written) + written)
 
 
-@builtin("copy copy_ copy_sparse_to_sparse copy_sparse_to_sparse_ prims::copy_to", formula=_OVERWRITES)
+@builtin("copy copy_ copy_sparse_to_sparse copy_sparse_to_sparse_ prims::copy_to fsdp::copy_", formula=_OVERWRITES)
 def copy(call: Call) -> Cost:
     destination, source = call.args[:2]
     return work(call, reads=nbytes(source), writes=bytes_like(destination))
@@ -69,6 +69,11 @@ def copy_from(call: Call) -> Cost:
 @builtin("_foreach_copy _foreach_copy_", formula=_OVERWRITES)
 def copy_each(call: Call) -> Cost:
     return Cost(bytes=sum(map(bytes_like, tensor_list(call, 0))) + nbytes(*tensor_list(call, 1)))
+
+
+@builtin("fsdp::all_gather_copy_in fsdp::chunk_cat fsdp::split_with_sizes_copy", formula=_OVERWRITES)
+def copy_into_buffer(call: Call) -> Cost:
+    return Cost(bytes=2 * nbytes(*tensors_in(call.args[:1])))
 
 
 @builtin(

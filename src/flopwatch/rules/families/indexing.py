@@ -138,6 +138,17 @@ def index_put(call: Call) -> Cost:
     return _scatter(call, count, values, bool(call.arg(3, "accumulate")))
 
 
+@builtin("value_selecting_reduction_backward", formula="No FLOPs. Writes the gradient among zeros.")
+def scatter_into_zeros(call: Call) -> Cost:
+    return work(call, writes=math.prod(call.arg(3, "sizes", (0,))) * call.args[0].itemsize)
+
+
+@builtin("flex_lib::zeros_and_scatter", formula=_ADDING_SCATTER)
+def add_into_zeros(call: Call) -> Cost:
+    values = call.args[2]
+    return work(call, values.numel, writes=math.prod(call.arg(0, "shape", (0,))) * values.itemsize)
+
+
 @builtin("_unsafe_masked_index_put_accumulate", formula=_ADDING_SCATTER)
 def masked_index_put(call: Call) -> Cost:
     values = call.args[3]

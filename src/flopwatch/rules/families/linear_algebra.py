@@ -177,9 +177,3 @@ def square_root(call: Call) -> Cost:
 @builtin("linalg_matrix_exp", formula="Six products: 12 n³.", estimate=True)
 def exponential(call: Call) -> Cost:
     return _each_matrix(call, lambda _, n: 12 * n**3)
-
-
-@builtin("_compute_linear_combination", formula="2 per element and combination.")
-def linear_combination(call: Call) -> Cost:
-    terms, coefficients = call.args[:2]
-    return _cost(call, 2 * terms.numel * coefficients.shape[0], terms)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from flopwatch.report.cost import Cost
-from flopwatch.rules.call import Call, TensorSpec
+from flopwatch.rules.call import Call, Part, TensorSpec
+from flopwatch.rules.families.normalization import SOFTMAX_BACKWARD_FLOPS, SOFTMAX_FLOPS
 from flopwatch.rules.families.sizes import broadcast, bytes_like, nbytes, work
 from flopwatch.rules.table import builtin
 
@@ -78,6 +79,22 @@ def nll_loss_backward(call: Call) -> Cost:
     gradient, scores, targets, weight = call.args[:4]
     reads = nbytes(gradient, targets, call.arg(6, "total_weight")) + _picked_bytes(weight, targets)
     return work(call, targets.numel * (1 + (weight is not None)), reads=reads, writes=bytes_like(scores))
+
+
+@builtin(
+    "torch_nn::_linear_cross_entropy_batch_chunked torch_nn::_linear_cross_entropy_batch_chunked_no_reduction",
+    formula="The MACs of the linear layer, its bias and a softmax. Gradients that it computes ahead count as backward.",
+)
+def linear_cross_entropy(call: Call) -> list[Part]:
+    features, weight, _targets, bias = call.args[:4]
+    scores = features.shape[0] * weight.shape[0]
+    product = scores * weight.shape[1]
+    parts = [Part(Cost(macs=product, other_flops=(SOFTMAX_FLOPS + (bias is not None)) * scores))]
+    for_input, for_weight, for_bias = map(bool, call.args[12:15] or (False,) * 3)
+    if for_input or for_weight or for_bias:
+        flops = (SOFTMAX_BACKWARD_FLOPS + for_bias) * scores
+        parts.append(Part(Cost(macs=(for_input + for_weight) * product, other_flops=flops), phase="backward"))
+    return parts
 
 
 @builtin("multi_margin_loss", formula="4 per score.")
