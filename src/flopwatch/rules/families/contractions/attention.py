@@ -1,0 +1,136 @@
+"""Fused attention kernels. A query-key pair costs one dot product for its score and one for its weighted value."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from flopwatch.report.cost import Cost
+from flopwatch.rules.call import Call, CannotPriceError, Part, TensorSpec
+from flopwatch.rules.families.contractions.pairs import EVERYTHING, Band
+from flopwatch.rules.families.contractions.shared import contraction, row_count
+from flopwatch.rules.families.normalization import SOFTMAX_BACKWARD_FLOPS, SOFTMAX_FLOPS
+from flopwatch.rules.table import builtin
+
+SCORE_FLOPS = 1 + SOFTMAX_FLOPS
+"""Scaling and softmax, per pair."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Where a kernel's arguments are, by position."""
+
+    query: int
+    """The key and the value follow it."""
+    causal: int | None = None
+    offsets: int | None = None
+    """The queries' cumulative lengths, in a variable-length call. The keys' and the two longest lengths follow."""
+    heads_last: bool = False
+    """The layout is (batch, length, heads, width), and not (batch, heads, length, width)."""
+    causal_from_end: bool = False
+
+
+FORWARD_KERNELS = {
+    "aten::scaled_dot_product_attention": Kernel(0, causal=5),
+    "aten::_scaled_dot_product_attention_math_for_mps": Kernel(0, causal=5),
+    "aten::_scaled_dot_product_flash_attention_for_cpu": Kernel(0, causal=4),
+    "aten::_scaled_dot_product_flash_attention": Kernel(0, causal=4, causal_from_end=True),
+    "aten::_scaled_dot_product_efficient_attention": Kernel(0, causal=6),
+    "aten::_scaled_dot_product_cudnn_attention": Kernel(0, causal=6),
+    "aten::_scaled_dot_product_fused_attention_overrideable": Kernel(0, causal=5),
+    "aten::_flash_attention_forward": Kernel(0, causal=8, offsets=3, heads_last=True, causal_from_end=True),
+    "aten::_flash_attention_forward_no_dropout_inplace": Kernel(1, 9, offsets=4, heads_last=True, causal_from_end=True),
+    "aten::_efficient_attention_forward": Kernel(0, causal=9, offsets=4, heads_last=True),
+    "aten::_cudnn_attention_forward": Kernel(0, causal=10, offsets=4),
+    "torch_attn::_varlen_attn": Kernel(0, causal=7, offsets=3, heads_last=True, causal_from_end=True),
+    "torch_attn::_varlen_attn_out": Kernel(1, causal=8, offsets=4, heads_last=True, causal_from_end=True),
+    "higher_order::flex_attention": Kernel(0),
+}
+BACKWARD_KERNELS = {
+    "aten::_scaled_dot_product_flash_attention_for_cpu_backward": Kernel(1, causal=7),
+    "aten::_scaled_dot_product_flash_attention_backward": Kernel(1, causal=11, causal_from_end=True),
+    "aten::_scaled_dot_product_efficient_attention_backward": Kernel(1, causal=11),
+    "aten::_scaled_dot_product_cudnn_attention_backward": Kernel(1, causal=14),
+    "aten::_scaled_dot_product_fused_attention_overrideable_backward": Kernel(1, causal=13),
+    "aten::_flash_attention_backward": Kernel(1, causal=11, offsets=6, heads_last=True, causal_from_end=True),
+    "aten::_efficient_attention_backward": Kernel(1, causal=14, offsets=6, heads_last=True),
+    "aten::_cudnn_attention_backward": Kernel(1, causal=14, offsets=9),
+    "torch_attn::_varlen_attn_backward": Kernel(1, causal=10, offsets=6, heads_last=True, causal_from_end=True),
+    "higher_order::flex_attention_backward": Kernel(0),
+}
+
+
+@builtin(*FORWARD_KERNELS, formula=f"per query-key pair: key width + value width MACs, and {SCORE_FLOPS} FLOPs")
+def attention(call: Call) -> Cost:
+    kernel = FORWARD_KERNELS[call.op]
+    query, _key, value = call.args[kernel.query : kernel.query + 3]
+    pairs = _pairs(call, kernel)
+    width = query.shape[-1] + value.shape[-1]
+    return contraction(call, query, pairs * width, row_count(query) * value.shape[-1], pairs * SCORE_FLOPS)
+
+
+@builtin(*BACKWARD_KERNELS, formula="twice the forward's MACs; the scores that it computes again are recompute")
+def attention_backward(call: Call) -> list[Part]:
+    kernel = BACKWARD_KERNELS[call.op]
+    query, key, value = call.args[kernel.query : kernel.query + 3]
+    pairs = _pairs(call, kernel)
+    products = 2 * pairs * (query.shape[-1] + value.shape[-1])
+    results = query.numel + key.numel + value.numel
+    return [
+        Part(contraction(call, query, products, results, pairs * (1 + SOFTMAX_BACKWARD_FLOPS))),
+        Part(Cost(macs=pairs * query.shape[-1], other_flops=pairs * SCORE_FLOPS), phase="recompute"),
+    ]
+
+
+@builtin("_fused_sdp_choice", formula="free: it picks a kernel from shapes")
+def kernel_choice(call: Call) -> Cost:
+    return Cost(bytes=0)
+
+
+def _pairs(call: Call, kernel: Kernel) -> int:
+    """Over all batch entries and heads."""
+    if "allowed_pairs" in call.facts:
+        return int(call.facts["allowed_pairs"])
+    query, key = call.args[kernel.query : kernel.query + 2]
+    band = _band(call, kernel) if call.facts.get("masked") else EVERYTHING
+    if query.pieces:
+        pieces = zip(query.pieces, key.pieces, strict=True)
+        return sum(math.prod(own[:-2]) * band.pairs(own[-2], other[-2]) for own, other in pieces)
+    if kernel.offsets is not None and call.arg(kernel.offsets, "") is not None:
+        lengths = _lengths(call, kernel.offsets, query, key)
+        return query.shape[-2] * sum(band.pairs(queries, keys) for queries, keys in lengths)
+    axis = -3 if kernel.heads_last else -2
+    queries, keys = query.shape[axis], key.shape[axis]
+    return row_count(query) // queries * band.pairs(queries, keys) if queries else 0
+
+
+def _lengths(call: Call, position: int, query: TensorSpec, key: TensorSpec) -> list[tuple[int, int]]:
+    if "query_lengths" in call.facts:
+        return list(zip(call.facts["query_lengths"], call.facts["key_lengths"], strict=True))
+    offsets, _, longest_query, longest_key = call.args[position : position + 4]
+    sequences, queries, keys = offsets.numel - 1, query.shape[-3], key.shape[-3]
+    if sequences == 1:
+        return [(queries, keys)]
+    if longest_query and longest_key and (queries, keys) == (sequences * longest_query, sequences * longest_key):
+        return [(longest_query, longest_key)] * sequences
+    raise CannotPriceError("the lengths of its sequences are not known")
+
+
+def _band(call: Call, kernel: Kernel) -> Band:
+    if kernel.causal is None:
+        return EVERYTHING
+    # The fp8 overloads put three scale tensors ahead of the flag.
+    is_shifted = call.op.endswith("product_flash_attention") and len(call.args) > 6
+    causal = call.arg(kernel.causal + 3 * is_shifted, "")
+    if call.op.startswith("aten::_efficient_attention"):  # 0 is no mask, 1 causal from the start, 2 from the end.
+        window = call.kwargs.get("window_size")
+        return Band(window - 1 if window else None, 0, from_end=causal == 2) if causal else EVERYTHING
+    before, after = (None if size is None or size < 0 else size for size in _window(call, kernel.causal))
+    return Band(before, 0 if causal else after, kernel.causal_from_end)
+
+
+def _window(call: Call, causal_position: int) -> tuple[Any, ...]:
+    if call.op.startswith("torch_attn::"):
+        return next((arg for arg in call.args[causal_position:] if isinstance(arg, tuple)), None) or (None, None)
+    return call.kwargs.get("window_size_left"), call.kwargs.get("window_size_right")

@@ -1,0 +1,121 @@
+"""Convolutions of any dimension, forward and backward. Taps that fall on padding count, as in papers."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from flopwatch.report.cost import Cost
+from flopwatch.rules.call import Call, CannotPriceError, Part, TensorSpec
+from flopwatch.rules.families.contractions.low_precision import packed_weight
+from flopwatch.rules.families.contractions.shared import contraction
+from flopwatch.rules.families.sizes import per_dimension
+from flopwatch.rules.table import builtin
+
+_FORWARD = "output positions × weights MACs (input positions if transposed), and 1 FLOP per output element for a bias"
+
+# The kernels behind `convolution`, which frozen graphs and libraries also call directly, by their arguments' names.
+_KERNELS = {
+    "convolution _convolution convolution_overrideable": (
+        "x weight bias stride padding dilation transposed extra groups"
+    ),
+    "mkldnn_convolution _mps_convolution miopen_convolution miopen_depthwise_convolution": (
+        "x weight bias padding stride dilation"
+    ),
+    "cudnn_convolution": "x weight padding stride dilation",
+    "cudnn_convolution_relu miopen_convolution_relu": "x weight bias stride padding dilation",
+    "cudnn_convolution_add_relu miopen_convolution_add_relu": "x weight addend alpha bias stride padding dilation",
+    "_conv_depthwise2d conv_depthwise3d slow_conv_dilated2d slow_conv_dilated3d": (
+        "x weight kernel bias stride padding dilation"
+    ),
+    "_slow_conv2d_forward slow_conv3d_forward": "x weight kernel bias stride padding",
+    "_nnpack_spatial_convolution": "x weight bias padding stride",
+    "cudnn_convolution_transpose _mps_convolution_transpose": "x weight padding extra stride dilation groups",
+    "miopen_convolution_transpose": "x weight bias padding extra stride dilation groups",
+    "slow_conv_transpose2d slow_conv_transpose3d": "x weight kernel bias stride padding extra dilation",
+}
+_ARGUMENT_NAMES = {f"aten::{op}": names.split() for ops, names in _KERNELS.items() for op in ops.split()}
+
+
+@builtin(*_KERNELS, formula=_FORWARD)
+def convolution(call: Call) -> Cost:
+    named: dict[str, Any] = dict(zip(_ARGUMENT_NAMES[call.op], call.args, strict=False))
+    x, weight = named["x"], named["weight"]
+    if named.get("stride") is None:
+        raise CannotPriceError("its stride and padding were not recorded")
+    kernel = weight.shape[2:]
+    sizes = x.shape[-len(kernel) :]
+    batch = x.shape[0] if x.ndim == weight.ndim else 1
+    stride, padding, dilation, extra = (
+        per_dimension(named.get(name) or default, len(kernel))
+        for name, default in (("stride", 1), ("padding", 0), ("dilation", 1), ("extra", 0))
+    )
+    overhang = [d * (k - 1) + 1 - 2 * p for k, p, d in zip(kernel, padding, dilation, strict=True)]
+    axes = list(zip(sizes, stride, overhang, extra, strict=True))
+    if named.get("transposed", "transpose" in call.op):
+        positions = batch * math.prod(sizes)
+        output_positions = batch * math.prod((size - 1) * step + over + more for size, step, over, more in axes)
+        results = output_positions * weight.shape[1] * named.get("groups", 1)
+    else:
+        positions = batch * math.prod((size - over) // step + 1 for size, step, over, _ in axes)
+        results = positions * weight.shape[0]
+    epilogue = (named.get("bias") is not None) + ("addend" in named) + call.op.endswith("relu")
+    return contraction(call, x, positions * weight.numel, results, epilogue * results)
+
+
+@builtin(
+    "convolution_backward convolution_backward_overrideable",
+    formula="the forward's MACs each for the input's and the weight's gradient; 1 FLOP per element for the bias's",
+)
+def convolution_backward(call: Call) -> Cost:
+    gradient, x, weight = call.args[:3]
+    transposed, _, _, wanted = call.args[-4:]
+    if wanted is None:
+        raise CannotPriceError("which gradients it computed was not recorded")
+    return _backward(call, gradient, x, weight, transposed, wanted)
+
+
+@builtin(
+    "_slow_conv2d_backward mps_convolution_backward mps_convolution_transpose_backward",
+    formula="as convolution_backward",
+)
+def kernel_backward(call: Call) -> Cost:
+    first, second, weight = call.args[:3]
+    x, gradient = (first, second) if "mps" in call.op else (second, first)
+    return _backward(call, gradient, x, weight, "transpose" in call.op, call.args[-1])
+
+
+def _backward(
+    call: Call, gradient: TensorSpec, x: TensorSpec, weight: TensorSpec, transposed: bool, wanted: tuple[bool, ...]
+) -> Cost:
+    for_input, for_weight, for_bias = (*wanted, False)[:3]
+    forward = (x if transposed else gradient).numel * math.prod(weight.shape[1:])
+    results = for_input * x.numel + for_weight * weight.numel + for_bias * gradient.shape[1]
+    return contraction(call, x, (for_input + for_weight) * forward, results, for_bias * gradient.numel)
+
+
+@builtin("conv_tbc", formula=_FORWARD)
+def time_first_convolution(call: Call) -> Cost:
+    x, weight = call.args[:2]
+    positions = (x.shape[0] + 2 * call.arg(3, "pad", 0) - weight.shape[0] + 1) * x.shape[1]
+    results = positions * weight.shape[2]
+    return contraction(call, x, positions * weight.numel, results, results)
+
+
+@builtin(
+    *(f"quantized::conv{n}d{form}" for n in (1, 2, 3) for form in ("", "_relu", "_dynamic")),
+    *(f"quantized::conv_transpose{n}d{form}" for n in (1, 2, 3) for form in ("", "_dynamic")),
+    "quantized::conv2d_add quantized::conv2d_add_relu _quantized::conv2d _quantized::conv2d_relu _quantized::conv3d",
+    "_quantized::conv3d_relu _quantized::conv_transpose1d _quantized::conv_transpose2d",
+    "onednn::qconv_pointwise onednn::qconv1d_pointwise onednn::qconv2d_pointwise onednn::qconv3d_pointwise",
+    formula="as convolution, in the weight's dtype, and 1 FLOP per output element each for rescaling and bias",
+)
+def quantized_convolution(call: Call) -> Part:
+    """The stride is packed away with the weight, so only the result shows it."""
+    if not call.outputs:
+        raise CannotPriceError("the shape of its result is not known")
+    x, result = call.args[0], call.outputs[0]
+    weight, bias = (call.args[3], call.args[6]) if call.op.startswith("onednn") else packed_weight(call)
+    products = (x if "transpose" in call.op else result).numel * math.prod(weight.shape[1:])
+    cost = contraction(call, x, products, result.numel, (1 + (bias is not None)) * result.numel)
+    return Part(cost, dtype=weight.dtype)

@@ -1,0 +1,146 @@
+"""Matrix and vector products: dense, sparse and nested."""
+
+from __future__ import annotations
+
+import math
+
+from flopwatch.report.cost import Cost
+from flopwatch.rules.call import Call, CannotPriceError, Shape, TensorSpec
+from flopwatch.rules.families.contractions.shared import contraction, row_count
+from flopwatch.rules.families.sizes import broadcast
+from flopwatch.rules.table import builtin
+
+
+def product_size(left: Shape, right: Shape) -> tuple[int, int]:
+    """The multiply-adds and the result's elements of a dense `left @ right`."""
+    batch = math.prod(broadcast((left[:-2], right[:-2])))
+    results = batch * (left[-2] if len(left) > 1 else 1) * (right[-1] if len(right) > 1 else 1)
+    return results * left[-1], results
+
+
+def _size(call: Call, left: TensorSpec, right: TensorSpec) -> tuple[int, int]:
+    if left.pieces:
+        others = right.pieces or [right.shape[1:] if right.ndim == left.ndim else right.shape] * len(left.pieces)
+        sizes = [product_size(piece, other) for piece, other in zip(left.pieces, others, strict=True)]
+        return sum(products for products, _ in sizes), sum(results for _, results in sizes)
+    products, results = product_size(left.shape, right.shape)
+    if left.is_sparse and right.is_sparse:
+        if "matching_entries" not in call.facts:
+            raise CannotPriceError("a product of two sparse tensors depends on where their entries are")
+        return call.facts["matching_entries"], results
+    for operand in (left, right):
+        if operand.is_sparse and products:
+            products = products * operand.stored_numel // operand.numel
+    # Under attention="masked", capture marks the two products inside PyTorch's unfused attention.
+    allowed, pairs = call.facts.get("allowed_share", (1, 1))
+    return products * allowed // pairs, results
+
+
+@builtin(
+    "mm bmm mv dot vdot matmul hspmm _sparse_sparse_matmul _sparse_mm_reduce_impl _int_mm quantized::matmul",
+    formula="M·K·N MACs per matrix; with a sparse operand, its stored entries times the other side's width",
+)
+def product(call: Call) -> Cost:
+    left, right = call.args[:2]
+    return contraction(call, left, *_size(call, left, right))
+
+
+@builtin(
+    "addmm addmm_ addmv addmv_ baddbmm baddbmm_ _sparse_addmm sspaddmm",
+    formula="the product, and 1 FLOP per output element for the addend",
+)
+def product_with_addend(call: Call) -> Cost:
+    """The addend broadcasts, so it costs one add per output element, whatever its own size."""
+    _addend, left, right = call.args[:3]
+    products, results = _size(call, left, right)
+    return contraction(call, left, products, results, results if call.arg(3, "beta", 1) != 0 else 0)
+
+
+@builtin("_addmm_activation", formula="as addmm, and 1 FLOP per output element for the activation")
+def product_with_activation(call: Call) -> Cost:
+    _addend, left, right = call.args[:3]
+    products, results = _size(call, left, right)
+    return contraction(call, left, products, results, 2 * results)
+
+
+@builtin("addbmm addbmm_", formula="B·M·K·N MACs, and 1 FLOP per output element")
+def summed_products(call: Call) -> Cost:
+    _addend, left, right = call.args[:3]
+    results = left.shape[1] * right.shape[2]
+    return contraction(call, left, left.numel * right.shape[2], results, results)
+
+
+@builtin("addr addr_", formula="M·N MACs")
+def outer_product(call: Call) -> Cost:
+    _addend, left, right = call.args[:3]
+    return contraction(call, left, left.numel * right.numel, left.numel * right.numel)
+
+
+@builtin("_foreach_mm", formula="M·K·N MACs per pair")
+def listed_products(call: Call) -> Cost:
+    lefts, rights = call.args[:2]
+    sizes = [product_size(left.shape, right.shape) for left, right in zip(lefts, rights, strict=True)]
+    return contraction(call, lefts[0], sum(size[0] for size in sizes), sum(size[1] for size in sizes))
+
+
+@builtin("matmul_backward", formula="the forward's MACs for each gradient asked for")
+def product_backward(call: Call) -> Cost:
+    _gradient, left, right, wanted = call.args[:4]
+    return contraction(call, left, sum(wanted) * _size(call, left, right)[0], left.numel + right.numel)
+
+
+@builtin(
+    "linear mkldnn_linear mkldnn::_linear_pointwise",
+    formula="rows × weights MACs, and 1 FLOP per output element for a bias",
+)
+def linear(call: Call) -> Cost:
+    x, weight = call.args[:2]
+    results = row_count(x) * row_count(weight)
+    return contraction(call, x, row_count(x) * weight.numel, results, results if call.arg(2, "bias") else 0)
+
+
+@builtin("linear_backward mkldnn_linear_backward", formula="the forward's MACs for each gradient asked for")
+def linear_backward(call: Call) -> Cost:
+    x, gradient, weight, (for_input, for_weight, for_bias) = call.args[:4]
+    products = (for_input + for_weight) * row_count(x) * weight.numel
+    return contraction(call, x, products, for_input * x.numel + for_weight * weight.numel, for_bias * gradient.numel)
+
+
+@builtin("sparse_sampled_addmm", formula="K MACs and 1 FLOP per stored entry")
+def sampled_product(call: Call) -> Cost:
+    pattern, left, right = call.args[:3]
+    entries = product_size(left.shape, right.shape)[1] * pattern.stored_numel // max(pattern.numel, 1)
+    return contraction(call, left, entries * left.shape[-1], entries, entries)
+
+
+@builtin("_sparse_mm_reduce_impl_backward", formula="the forward's MACs for each gradient asked for")
+def reduced_product_backward(call: Call) -> Cost:
+    left, gradient, right, reduction, _, wanted = call.args[:6]
+    # A maximum or a minimum passes each gradient back through one entry only.
+    products = gradient.numel if reduction in ("amax", "amin", "max", "min") else _size(call, left, right)[0]
+    return contraction(call, left, sum(wanted) * products, left.stored_numel + right.numel)
+
+
+@builtin("_compute_linear_combination", formula="input elements × combinations MACs")
+def linear_combination(call: Call) -> Cost:
+    x, coefficients = call.args[:2]
+    return contraction(call, x, x.numel * coefficients.shape[0], math.prod(x.shape[1:]) * coefficients.shape[0])
+
+
+@builtin("_trilinear", formula="the first two operands are contracted, then their result with the third")
+def trilinear(call: Call) -> Cost:
+    first, second, third = (_axes(call.args[index], call.args[index + 3]) for index in range(3))
+    summed = set(call.args[6])
+    pair = first | second
+    triple = {axis: size for axis, size in pair.items() if axis in third or axis not in summed} | third
+    steps = [(pair, summed - third.keys()), (triple, summed)]
+    # A step that sums over nothing is a pointwise product.
+    products = sum(math.prod(axes.values()) for axes, over in steps if over & axes.keys())
+    pointwise = sum(math.prod(axes.values()) for axes, over in steps if not over & axes.keys())
+    results = math.prod(size for axis, size in triple.items() if axis not in summed)
+    return contraction(call, call.args[0], products, results, pointwise)
+
+
+def _axes(operand: TensorSpec, inserted: tuple[int, ...]) -> dict[int, int]:
+    own = [axis for axis in range(operand.ndim + len(inserted)) if axis not in inserted]
+    return dict(zip(own, operand.shape, strict=True))

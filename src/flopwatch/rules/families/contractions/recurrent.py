@@ -1,0 +1,100 @@
+"""Fused RNN, GRU and LSTM kernels. Each token meets each weight matrix once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from flopwatch.report.cost import Cost
+from flopwatch.rules.call import Call, CannotPriceError, Part, TensorSpec, tensors_in
+from flopwatch.rules.families.contractions.shared import contraction, row_count
+from flopwatch.rules.table import builtin
+
+# By the number of gates: the activations, products and sums that turn one unit's gates into its next state.
+_STATE_FLOPS = {1: 1, 3: 7, 4: 9}
+_GATES_BY_MODE = {0: 1, 1: 1, 2: 4, 3: 3}
+_FORWARD = "tokens × weights MACs; per token and unit, 1 FLOP per gate and bias, and 1, 7 or 9 (RNN, GRU, LSTM)"
+_BACKWARD = "the forward's MACs for the gradients of input and state, and again for the weights'"
+
+
+def _layers(call: Call, weights: Iterable[TensorSpec], gates: int, passes: int = 1) -> Cost:
+    x = call.args[5] if call.op == "aten::lstm_mps_backward" else call.args[0]
+    weights = list(weights)
+    matrices = [weight for weight in weights if weight.ndim == 2]
+    if not matrices:
+        raise CannotPriceError("the shapes of its weights are not known")
+    biases = sum(weight.numel for weight in weights if weight.ndim == 1)
+    # Each layer and direction has two matrices with a row per gate and unit. A projection has fewer rows.
+    gate_rows = sum(matrix.shape[0] for matrix in matrices if matrix.shape[0] == matrices[0].shape[0]) // 2
+    pointwise = gate_rows + biases + gate_rows // gates * _STATE_FLOPS[gates]
+    tokens = passes * row_count(x)
+    results = tokens * matrices[0].shape[0] // gates
+    return contraction(call, x, tokens * sum(matrix.numel for matrix in matrices), results, tokens * pointwise)
+
+
+def _onednn_weights(call: Call, has_biases: bool) -> tuple[TensorSpec, ...]:
+    """Without biases, the last two arguments are placeholders."""
+    return call.args[1 : 5 if has_biases else 3]
+
+
+@builtin("mkldnn_rnn_layer", formula=_FORWARD)
+def onednn_layer(call: Call) -> Cost:
+    return _layers(call, _onednn_weights(call, call.arg(12, "has_biases", True)), gates=4)
+
+
+@builtin("mkldnn_rnn_layer_backward", formula=_BACKWARD)
+def onednn_layer_backward(call: Call) -> Cost:
+    return _layers(call, _onednn_weights(call, call.arg(17, "has_biases", True)), gates=4, passes=2)
+
+
+@builtin("_cudnn_rnn miopen_rnn", formula=_FORWARD)
+def gpu_layers(call: Call) -> Cost:
+    mode = call.args[6 if "cudnn" in call.op else 5]
+    return _layers(call, call.args[1], _GATES_BY_MODE[mode])
+
+
+@builtin("_cudnn_rnn_backward miopen_rnn_backward", formula=_BACKWARD)
+def gpu_layers_backward(call: Call) -> Cost:
+    for_weights = call.args[-1][3]
+    return _layers(call, call.args[1], _GATES_BY_MODE[call.args[10]], passes=1 + for_weights)
+
+
+@builtin("_lstm_mps", formula=_FORWARD)
+def mps_layers(call: Call) -> Cost:
+    return _layers(call, call.args[2], gates=4)
+
+
+@builtin("lstm_mps_backward", formula=_BACKWARD)
+def mps_layers_backward(call: Call) -> Cost:
+    return _layers(call, call.args[8], gates=4, passes=2)
+
+
+@builtin("quantized_lstm quantized_gru", formula="as the other layers, in the weights' dtype")
+def quantized_layers(call: Call) -> Part:
+    is_packed_sequence = isinstance(call.args[3], tuple)
+    return _quantized(call, list(tensors_in(call.args[2 + is_packed_sequence] or ())))
+
+
+@builtin(
+    *(f"quantized::quantized_{cell}_cell_dynamic" for cell in ("lstm", "gru", "rnn_relu", "rnn_tanh")),
+    formula="as the other layers, in the weights' dtype",
+)
+def quantized_cell(call: Call) -> Part:
+    return _quantized(call, list(tensors_in(call.args[2:4])))
+
+
+def _quantized(call: Call, weights: list[TensorSpec]) -> Part:
+    cost = _layers(call, weights, 4 if "lstm" in call.op else 3 if "gru" in call.op else 1)
+    return Part(cost, dtype=weights[0].dtype)
+
+
+@builtin("_thnn_fused_lstm_cell _thnn_fused_gru_cell", formula="a step's pointwise part; its products are separate")
+def gpu_cell(call: Call) -> Cost:
+    gate_values, _, state = call.args[:3]
+    additions = 1 if call.arg(3, "input_bias") is None else 3
+    return Cost(other_flops=additions * gate_values.numel + state.numel * _STATE_FLOPS[4 if "lstm" in call.op else 3])
+
+
+@builtin("_thnn_fused_lstm_cell_backward_impl _thnn_fused_gru_cell_backward", formula="twice the cell's pointwise part")
+def gpu_cell_backward(call: Call) -> Cost:
+    state, gates = (call.args[2], 4) if "lstm" in call.op else (call.args[0], 3)
+    return Cost(other_flops=2 * state.numel * (gates + _STATE_FLOPS[gates]))
