@@ -77,6 +77,7 @@ def everything():
             device="cuda:0",
             attention="masked",
             weight_free=True,
+            tf32=("convolution",),
             samples=2,
             tokens=16,
             cache_bytes=512 * 2**20,

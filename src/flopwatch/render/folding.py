@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 from itertools import groupby, pairwise
@@ -13,6 +14,8 @@ from flopwatch.report import paths
 
 _NUMBERED = re.compile(r"(\D*)([0-9]{1,9})")
 _SHOWN_RANGES = 3
+_FEWEST_NAMED = 4
+"""fc1 and fc2 are two layers with names of their own, where block0 to block11 are a stack."""
 
 
 def fold_repeats(root: Node) -> Node:
@@ -72,10 +75,16 @@ def _repeats(siblings: list[list[Node]], builds: dict[Node, int]) -> list[list[l
         # Sums of gradients land unevenly on equal blocks, so other arithmetic decides only where it is all there is.
         return numbered[1], builds[first], totals.macs or totals.flops, totals.uncounted_calls
 
+    keys = [
+        key if namesakes[0].children else position
+        for position, (key, neighbours) in enumerate(groupby(siblings, likeness))
+        for namesakes in neighbours
+    ]
+    sizes = Counter(keys)
     groups: dict[Hashable, list[list[Node]]] = {}
-    for position, (key, neighbours) in enumerate(groupby(siblings, likeness)):
-        run = list(neighbours)
-        groups.setdefault(key if run[0][0].children else position, []).extend(run)
+    for key, namesakes in zip(keys, siblings, strict=True):
+        folds = namesakes[0].name.isdigit() or sizes[key] >= _FEWEST_NAMED
+        groups.setdefault(key if folds else namesakes[0], []).append(namesakes)
     return list(groups.values())
 
 

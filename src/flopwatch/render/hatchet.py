@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from flopwatch.errors import InputError
 from flopwatch.render import summary
 from flopwatch.render.document import printable
 from flopwatch.render.tree import module_tree, walk
@@ -49,8 +50,11 @@ def hatchet_text(frames: list[Frame]) -> str:
             nodes.append(_node(frame.name, frame.metrics, children))
             names |= dict.fromkeys(frame.metrics, 0)
             pending.append((frame.children, children))
-    # The viewer sums only the metrics that the root lists.
-    return json.dumps([_node("ROOT", names, top), {}]) + "\n"
+    try:
+        # The viewer sums only the metrics that the root lists.
+        return json.dumps([_node("ROOT", names, top), {}]) + "\n"
+    except RecursionError:
+        raise InputError("The modules are nested too deeply for a .hatchet file. Save a part, or use .csv.") from None
 
 
 def report_hatchet(report: Report) -> str:
@@ -62,9 +66,13 @@ def report_hatchet(report: Report) -> str:
         if depth:
             ancestors[depth - 1].children.append(frame)
     remarks = [f"{report.attention} attention", *report.run.notes]
+    if report.seconds is None:
+        remarks.append("not timed")
     if report.uncounted:
         remarks.append(summary.completeness(report))
     ancestors[0].name = f"{summary.title(report)} ({'; '.join(remark.removesuffix('.') for remark in remarks)})"
+    # The viewer fails on a metric that no frame has, so even an empty or untimed report lists them all.
+    ancestors[0].metrics = work_metrics(flops=0, bytes=0, calls=0, seconds=0)
     return hatchet_text(ancestors[:1])
 
 

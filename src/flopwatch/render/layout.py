@@ -140,10 +140,10 @@ def _least_width(column: _Column) -> int:
 
 
 def _fitted_aside(aside: str, room: int) -> str:
-    room -= len(" ()")
+    room -= _GAP
     if aside and cell_len(aside) <= room:
-        return f" ({aside})"
-    return f" ({chop_cells(aside, room - 2)[0]}..)" if aside and room >= _SHORTEST_ASIDE else ""
+        return " " * _GAP + aside
+    return " " * _GAP + chop_cells(aside, room - 2)[0] + ".." if aside and room >= _SHORTEST_ASIDE else ""
 
 
 def _wrapped(text: str, width: int) -> list[str]:

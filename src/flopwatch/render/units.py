@@ -78,7 +78,7 @@ def number(value: float) -> str:
 
 def _scaled(value: float, prefixes: Sequence[str], unit: str, base: int = 1000) -> str:
     step = 0
-    while abs(value) >= base - 0.5 and step < len(prefixes) - 1:
+    while abs(value) >= 999.5 and step < len(prefixes) - 1:
         value /= base
         step += 1
     return f"{number(value)} {prefixes[step]}{unit}".rstrip()

@@ -102,7 +102,8 @@ def _parse(content: bytes, path: PathLike) -> Document:
         try:
             document = json.loads(content)
         except json.JSONDecodeError as error:
-            fault = f"is not valid JSON at line {error.lineno}" if text.rstrip().endswith("}") else "is cut short"
+            is_whole = text.rstrip().endswith("}") and error.pos < len(error.doc)
+            fault = f"is not valid JSON at line {error.lineno}" if is_whole else "is cut short"
             raise InputError(f"{path} is damaged: it {fault}. {_SAVE_AGAIN}") from None
         except UnicodeDecodeError:
             raise InputError(f"{path} is damaged: it is not valid {encoding.upper()} text. {_SAVE_AGAIN}") from None

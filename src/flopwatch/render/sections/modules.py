@@ -9,7 +9,8 @@ from flopwatch.render import units
 from flopwatch.render.document import Cell, Section, Table, Text
 from flopwatch.render.folding import fold_repeats
 from flopwatch.render.sections.columns import TIME_COLUMNS, modules_are_timed, totals_table
-from flopwatch.render.sections.outline import Entry, Outline, outline
+from flopwatch.render.sections.outline import Entry, Outline, outline, weight
+from flopwatch.render.totals import grouped
 from flopwatch.render.tree import Node, walk
 from flopwatch.report.report import Report
 
@@ -61,8 +62,14 @@ def _leads(nodes: list[Node], top: int) -> dict[Node, list[str]]:
 def _label(entry: Entry) -> Text:
     node = entry.node
     label = "  " * entry.indent + entry.label + (f" x{node.repeats}" if node.repeats > 1 else "")
-    kind = "" if node.type == entry.label else node.type
+    kind = _main_operator(node) if node.is_own else "" if node.type == entry.label else node.type
     return Text(f"{label} !", "alert", kind) if _has_gap(entry) else Text(label, aside=kind)
+
+
+def _main_operator(own: Node) -> str:
+    """Tells a reader that the own work of an attention block, say, is the attention itself."""
+    operators = grouped((row for row in own.rows if row.flops or row.bytes), lambda row: row.op)
+    return max(operators, key=lambda op: weight(operators[op]), default="").removeprefix("aten::")
 
 
 def _has_gap(entry: Entry) -> bool:
@@ -73,19 +80,19 @@ def _notes(shown: Outline, entries: list[Entry]) -> list[str]:
     """A key to the marks that are in the table, and what it leaves out."""
     notes = []
     if repeats := next((entry.node.repeats for entry in entries if entry.node.repeats > 1), None):
-        notes.append(f"x{repeats}: that many alike, added up. The rows below cover all of them too.")
+        notes.append(f"x{repeats}: {repeats} alike, added up, as are the rows indented under them.")
     if any(entry.node.is_own for entry in entries):
-        notes.append("(own): a module's work outside its submodules.")
+        notes.append("(own): a module's work outside its submodules, and its main operator.")
     if any(map(_has_gap, entries)):
         notes.append("!: has uncounted calls.")
     hidden = []
     if any(not entry.is_open and shown.children_of(entry.node) for entry in entries):
         hidden.append(f"levels below {shown.depth}")
     if any(entry.is_open and _hides_modules(shown, entry.node) for entry in entries):
-        hidden.append("modules that cost little or nothing")
+        hidden.append("minor modules")
     if hidden:
         deepest = max(level for level, _ in walk(shown.root))
-        notes.append(f"Not shown: {' and '.join(hidden)}. --depth {deepest} shows all.")
+        notes.append(f"Hidden: {' and '.join(hidden)}. See --depth {deepest}, or report.module(name).")
     return notes
 
 
