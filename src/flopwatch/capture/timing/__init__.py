@@ -1,0 +1,1 @@
+"""Time: clocks, `Profiler` for one pass, and `profile` for a step that can be repeated."""
