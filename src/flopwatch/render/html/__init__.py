@@ -1,0 +1,5 @@
+"""Pages that are one file each, with their style, script and data inside."""
+
+from flopwatch.render.html.page import html_page
+
+__all__ = ["html_page"]
