@@ -7,10 +7,18 @@ A command calls `add_output_flags(parser)`, then `Output.from_options(options)` 
 from __future__ import annotations
 
 import argparse
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from flopwatch.cli.messages import say
 from flopwatch.errors import UncountedError
+from flopwatch.hardware import resolve
+from flopwatch.render import formats
+from flopwatch.render.console import print_sections
+from flopwatch.render.document import Section
+from flopwatch.render.sections import report_sections
 from flopwatch.report.records import Hardware
 from flopwatch.report.report import Report
 
@@ -23,7 +31,7 @@ def add_output_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="also write the report, as .json, .html, .csv, .md or .hatchet; repeatable",
+        help="also write the report, as .json, .html, .csv, .md, .txt or .hatchet; repeatable",
     )
     group.add_argument("--depth", type=whole_number, metavar="N", help="levels of the module tree to show")
     group.add_argument("--top", type=whole_number, metavar="N", help="rows of each ranking to show")
@@ -51,33 +59,34 @@ class Output:
     @classmethod
     def from_options(cls, options: argparse.Namespace) -> Output:
         """Refuses an unwritable file or an unknown device, before any slow work is spent."""
-        from flopwatch.hardware import resolve
-        from flopwatch.render.formats import check_output
-
         for file in options.output:
-            check_output(file)
+            formats.check_output(file)
         hardware = None if options.hardware is None else resolve(options.hardware)
         return cls(tuple(options.output), options.depth, options.top, hardware, options.strict)
 
     def deliver(self, report: Report) -> None:
-        """Write the files and print the report. A report that fails `--strict` is printed, and replaces no file."""
-        from flopwatch.render.terminal import print_report
-
+        """Write the files and print the report."""
         if self.hardware is not None:
             report = replace(report, hardware=self.hardware)
+        self.deliver_sections(self.sections_of(report), partial(self.save, report), [report])
+
+    def sections_of(self, report: Report) -> list[Section]:
+        return report_sections(report, depth=self.depth, top=self.top)
+
+    def save(self, report: Report, file: str) -> None:
+        formats.save(report, file, depth=self.depth, top=self.top)
+
+    def deliver_sections(self, sections: list[Section], save: Callable[[str], None], reports: list[Report]) -> None:
+        """Reports that fail `--strict` are still printed, and replace no file."""
+        uncounted = dict.fromkeys(op for report in reports for op in report.uncounted) if self.strict else {}
+        written = () if uncounted else self.files
         # Files come first, so that `| head` cannot cost them.
-        written = () if self.strict and report.uncounted else self.files
         for file in written:
-            report.save(file)
-        limits = {name: value for name, value in (("depth", self.depth), ("top", self.top)) if value is not None}
-        print_report(report, **limits)
+            save(file)
+        print_sections(sections)
+        sys.stdout.flush()
         for file in written:
             say(f"Wrote {file}")
-        self.enforce_strict(report)
-
-    def enforce_strict(self, report: Report) -> None:
-        if self.strict and report.uncounted:
+        if uncounted:
             unwritten = " No file was written." if self.files else ""
-            raise UncountedError(
-                f"--strict: no price for {', '.join(report.uncounted)}. Add one with flopwatch.rule.{unwritten}"
-            )
+            raise UncountedError(f"--strict: {', '.join(uncounted)} ran uncounted.{unwritten}")

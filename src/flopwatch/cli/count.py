@@ -1,0 +1,110 @@
+"""Count a model's FLOPs, parameters, bytes and memory. Library targets need no weights and no GPU.
+
+examples:
+  flopwatch count torchvision:resnet50 --backward
+  flopwatch count hf:openai-community/gpt2 --seq 1024 -o gpt2.json
+  flopwatch count hf:config.json --decode --seq 1k,8k,128k --hardware h100-sxm
+  flopwatch count hf:config.json --optimizer adamw --seq 8k --tokens 15T --mfu 0.4 --hardware h100-sxm
+"""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import replace
+from functools import partial
+
+from flopwatch.cli.messages import working
+from flopwatch.cli.output import Output, add_output_flags
+from flopwatch.cli.target_flags import add_target_flags, model_options, trains
+from flopwatch.errors import InputError
+from flopwatch.planning.budget import cost_facts
+from flopwatch.planning.sweep_table import SweepTable, check_sweep_files
+from flopwatch.render.document import Section
+from flopwatch.report.report import Report
+from flopwatch.sources.notation import parse_count, parse_length, parse_share
+from flopwatch.sources.notes import with_notes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target_flags(parser, seq_help="tokens in a sample, such as 512 or 8k; a list such as 1k,8k,128k is a sweep")
+    planning = parser.add_argument_group("planning")
+    stage = planning.add_mutually_exclusive_group()
+    for name, text in (
+        ("prefill", "read a prompt of --seq tokens, and fill the KV cache"),
+        ("decode", "generate one token, after --seq tokens in the KV cache"),
+    ):
+        stage.add_argument(f"--{name}", dest="stage", action="store_const", const=name, help=text)
+    planning.add_argument("--tokens", metavar="N", help="scale a training step to a whole run, such as 15T")
+    planning.add_argument("--mfu", metavar="SHARE", help="with --tokens and --hardware: device-hours at this MFU")
+    weights = planning.add_mutually_exclusive_group()
+    for flag, value, text in (
+        ("--weight-free", True, "follow shapes only, and do no arithmetic (default for library targets)"),
+        ("--real", False, "build weights and run the arithmetic (default for your own code and files)"),
+    ):
+        weights.add_argument(flag, dest="weight_free", action="store_const", const=value, help=text)
+    add_output_flags(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    model = model_options(options)
+    seqs = _lengths(options.seq)
+    tokens, mfu = _training_run(options)
+    output = Output.from_options(options)
+    if len(seqs) > 1:
+        check_sweep_files(output.files)
+
+    reports = {}
+    for seq in seqs:
+        with working(f"Counting {options.target}" + (f" at {seq:,} tokens" if seq else "")):
+            from flopwatch.planning.targets import count_target
+
+            report = count_target(
+                options.target,
+                **model,
+                seq=seq,
+                backward=trains(options) or tokens is not None,
+                optimizer=options.optimizer,
+                stage=options.stage,
+                attention=options.attention,
+                weight_free=options.weight_free,
+                memory=options.memory or output.hardware is not None,  # To say whether the step fits.
+            )
+        reports[seq] = replace(report, hardware=output.hardware)
+
+    if len(seqs) > 1:
+        table = SweepTable(reports, options.stage, tokens, mfu)
+        output.deliver_sections(table.sections(), table.save, list(reports.values()))
+    elif tokens is not None:
+        _deliver_with_cost(output, reports[seqs[0]], tokens, mfu)
+    else:
+        output.deliver(reports[seqs[0]])
+    return 0
+
+
+def _deliver_with_cost(output: Output, report: Report, tokens: int, mfu: float | None) -> None:
+    """The cost ends the terminal's view. A saved report keeps it among its notes."""
+    facts = cost_facts(report, tokens, mfu)
+    noted = with_notes(report, " ".join(f"{fact.label}: {fact.text}." for fact in facts))
+    sections = [*output.sections_of(report), Section("The whole training run", [facts])]
+    output.deliver_sections(sections, partial(output.save, noted), [report])
+
+
+def _lengths(text: str | None) -> list[int | None]:
+    if text is None:
+        return [None]
+    parts = text.split(",")
+    if any(part.startswith("0") for part in parts[1:]):
+        raise InputError(f"In --seq {text}, commas separate the lengths of a sweep. Write each without them: 4096.")
+    return list(dict.fromkeys(parse_length(part, "--seq") for part in parts))
+
+
+def _training_run(options: argparse.Namespace) -> tuple[int | None, float | None]:
+    """The values of --tokens and --mfu."""
+    if options.mfu is not None and (options.tokens is None or options.hardware is None):
+        raise InputError("--mfu turns FLOPs into device-hours, so it needs --tokens and --hardware.")
+    if options.tokens is not None and options.stage is not None:
+        raise InputError(f"--tokens is for training, and --{options.stage} for inference. Leave one out.")
+    return (
+        None if options.tokens is None else parse_count(options.tokens, "--tokens"),
+        None if options.mfu is None else parse_share(options.mfu, "--mfu"),
+    )

@@ -1,0 +1,52 @@
+"""Compare two saved reports: totals, and the modules that changed, came or went.
+
+examples:
+  flopwatch diff old.json new.json
+  flopwatch diff main.json branch.json --fail-above 5%
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from fractions import Fraction
+
+from flopwatch.cli.output import whole_number
+from flopwatch.errors import FlopwatchError, InputError
+from flopwatch.render.differences import percentage, print_diff
+from flopwatch.report.differences import diff
+
+_BUDGETED = {"flops": "FLOPs", "params": "parameters"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("old", metavar="OLD.json", help="the report to compare with")
+    parser.add_argument("new", metavar="NEW.json", help="the report to judge")
+    parser.add_argument(
+        "--fail-above", metavar="PERCENT", help="exit with status 1 if FLOPs or parameters grew by more, such as 5%%"
+    )
+    parser.add_argument("--top", type=whole_number, metavar="N", help="changed modules to show")
+
+
+def run(options: argparse.Namespace) -> int:
+    budget = None if options.fail_above is None else _fraction(options.fail_above)
+    changes = diff(options.old, options.new)
+    print_diff(changes, top=options.top)
+    if budget is None:
+        return 0
+    limit = f"the budget of {float(budget * 100):g}%"
+    if grown := changes.grown_past(budget):
+        sys.stdout.flush()
+        growth = " and ".join(f"{_BUDGETED[name]} {percentage(change)}" for name, change in grown.items())
+        raise FlopwatchError(f"Over {limit}: {growth}.")
+    print(f"\nFLOPs and parameters are within {limit}.")
+    return 0
+
+
+def _fraction(text: str) -> Fraction:
+    """The percent sign is required: a bare 0.5 could mean a half, or half a percent."""
+    written = re.fullmatch(r"\+?(\d{1,9}(?:\.\d{0,9})?|\.\d{1,9}) ?%|(0)", text.strip())
+    if written is None:
+        raise InputError(f"--fail-above takes a percentage of 0 or more with its sign, such as 5%, not {text!r}.")
+    return Fraction(written[1] or written[2]) / 100

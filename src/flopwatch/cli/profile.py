@@ -1,0 +1,101 @@
+"""Count a model, time it on this machine, and rank the places that lose most against the roofline.
+
+examples:
+  flopwatch profile example:gpt -o report.html
+  flopwatch profile torchvision:resnet50 --batch 64 --backward --device cuda --autocast bf16
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from types import MethodType
+from typing import TYPE_CHECKING, Any
+
+from flopwatch.cli.messages import working
+from flopwatch.cli.output import Output, add_output_flags, whole_number
+from flopwatch.cli.target_flags import add_target_flags, model_options, trains
+from flopwatch.errors import InputError
+from flopwatch.report.report import Report
+from flopwatch.sources.notation import parse_dtype, parse_length
+from flopwatch.sources.notes import with_notes
+
+if TYPE_CHECKING:
+    import torch
+
+    from flopwatch.sources.target import Inputs, Target
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target_flags(parser, seq_help="tokens in a sample, such as 512 or 8k")
+    timing = parser.add_argument_group("timing")
+    timing.add_argument("--device", help="such as cuda, cuda:1 or mps (default: where the model is, or the CPU)")
+    timing.add_argument(
+        "--autocast", nargs="?", const="bf16", metavar="DTYPE", help="mixed precision in bf16 (the default) or fp16"
+    )
+    timing.add_argument("--warmup", type=whole_number, metavar="N", help="steps to run before timing")
+    timing.add_argument("--repeats", type=whole_number, metavar="N", help="steps to time")
+    add_output_flags(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    model = model_options(options)
+    if options.seq is not None and "," in options.seq:
+        raise InputError("profile takes one length in --seq. For a sweep, use `flopwatch count`.")
+    seq = None if options.seq is None else parse_length(options.seq, "--seq")
+    autocast = None if options.autocast is None else parse_dtype(options.autocast, ("bfloat16", "float16"))
+    passes = {name: getattr(options, name) for name in ("warmup", "repeats") if getattr(options, name) is not None}
+    output = Output.from_options(options)
+
+    with working(f"Profiling {options.target}"):
+        from flopwatch.capture.timing.profile import profile
+        from flopwatch.sources.measuring import measure_target
+        from flopwatch.sources.target import make_request
+
+        device = None if options.device is None else _usable_device(options.device)
+        request = make_request(**model, seq=seq, train=trains(options), weight_free=False, device=device)
+
+        def measure(target: Target, inputs: Inputs) -> Report:
+            report = profile(
+                target.model if autocast is None else _under_autocast(target.model, autocast),
+                inputs.args,
+                inputs.kwargs,
+                backward=request.train,
+                optimizer=options.optimizer,
+                attention=options.attention,
+                memory=options.memory,
+                hardware=output.hardware,
+                **passes,
+            )
+            return report if autocast is None else with_notes(report, f"Forward runs under {autocast} autocast.")
+
+        report = measure_target(options.target, request, measure)
+    output.deliver(report)
+    return 0
+
+
+def _usable_device(name: str) -> torch.device:
+    import torch
+
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    present = ["cpu", *(f"{accelerator.type}:{i}" for i in range(torch.accelerator.device_count()) if accelerator)]
+    if name not in present and f"{name}:0" not in present:
+        raise InputError(
+            f"This machine has no device {name!r}, only {', '.join(present)}. "
+            "For a device that is not here, use `flopwatch count --hardware NAME`."
+        )
+    return torch.device(name)
+
+
+def _under_autocast(model: Callable[..., Any], dtype: str) -> Callable[..., Any]:
+    """Autocast covers forward alone, as in a training loop. Bound to the model, the call keeps its module names."""
+    import torch
+
+    from flopwatch.capture.nesting import tensors_of
+
+    def forward(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        device = next((tensor.device.type for tensor in tensors_of((args, kwargs))), "cpu")
+        with torch.autocast(device, getattr(torch, dtype)):
+            return model(*args, **kwargs)
+
+    return MethodType(forward, model)

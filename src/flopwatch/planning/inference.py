@@ -1,0 +1,135 @@
+"""The two stages of text generation, for a model that keeps a key-value cache as those of Transformers do."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from types import MethodType
+from typing import Any
+
+import torch
+
+from flopwatch.capture.count import count
+from flopwatch.capture.step import Step, module_of, split_arguments
+from flopwatch.errors import InputError
+from flopwatch.report.records import Attention
+from flopwatch.report.report import Report
+from flopwatch.sources.notes import with_notes
+
+_CACHE_NAMES = ("past_key_values", "cache_params")
+
+
+def prefill(
+    model: Callable[..., Any],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    attention: Attention = "dense",
+    weight_free: bool = False,
+    memory: bool = False,
+    strict: bool = False,
+) -> Report:
+    """Count reading a prompt, which the arguments hold: the cache is filled, and only the last token gets logits.
+
+    `report.run.cache_bytes` is the size of the cache afterwards. The options are those of `flopwatch.count`.
+    """
+    prompt = _prompt(model, args, kwargs)
+    sizes = []
+
+    def run(model: Callable[..., Any], **prompt: Any) -> Any:
+        output = model(**prompt)
+        sizes.append(_size_of(_cache_in(output, model)))
+        return output
+
+    options: dict[str, Any] = {"attention": attention, "weight_free": weight_free, "memory": memory, "strict": strict}
+    report = count(MethodType(run, model), (), prompt, **options)
+    logits = "only the last token" if "logits_to_keep" in prompt else "every token, since this model cannot skip any"
+    report = replace(report, run=replace(report.run, model=type(model).__name__, cache_bytes=sizes[-1]))
+    return with_notes(report, f"Prefill: the prompt fills the KV cache, and logits are computed for {logits}.")
+
+
+def decode(
+    model: Callable[..., Any],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    attention: Attention = "dense",
+    weight_free: bool = False,
+    memory: bool = False,
+    strict: bool = False,
+) -> Report:
+    """Count generating one token for each sample, after an uncounted prefill of the prompt that the arguments hold.
+
+    `report.run.cache_bytes` is the size of the cache before the step. The options are those of `flopwatch.count`.
+    """
+    from flopwatch.capture.weight_free import WeightFree
+
+    prompt = _prompt(model, args, kwargs)
+    ids_name = "decoder_input_ids" if "decoder_input_ids" in prompt else "input_ids"
+    if ids_name not in prompt:
+        raise InputError("A decode step continues a prompt of token ids. Pass them as input_ids.")
+    ids = prompt[ids_name]
+    # An idle Step puts back what the prefill changes.
+    with Step(model), WeightFree(module_of(model)) if weight_free else nullcontext(), torch.no_grad():
+        output = model(**prompt)
+        cache = _cache_in(output, model)
+        cache_bytes = _size_of(cache)
+        step = {ids_name: ids[:, -1:].clone(), "use_cache": True, **cache}
+        mask_name = ids_name.replace("input_ids", "attention_mask")
+        if (mask := prompt.get(mask_name)) is not None:
+            step[mask_name] = torch.cat([mask, torch.ones_like(mask[:, -1:])], dim=1)
+        if ids_name == "decoder_input_ids":
+            step["encoder_outputs"] = (output.encoder_last_hidden_state,)
+            step |= {name: prompt[name] for name in prompt.keys() & {"attention_mask"}}
+        del output
+        report = count(model, (), step, attention=attention, weight_free=weight_free, memory=memory, strict=strict)
+    report = replace(report, run=replace(report.run, cache_bytes=cache_bytes, samples=len(ids), tokens=len(ids)))
+    return with_notes(report, f"Decode: one new token for each sample, after {ids.shape[1]:,} in the KV cache.")
+
+
+def _prompt(model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The arguments of a prefill, all by name."""
+    positional, named = split_arguments(args, kwargs)
+    try:
+        parameters = list(inspect.signature(getattr(model, "forward", model)).parameters)
+    except (TypeError, ValueError):
+        parameters = []
+    if not set(parameters) & set(_CACHE_NAMES):
+        raise _no_cache(model)
+    last_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+    return {**last_only, **dict(zip(parameters, positional, strict=False)), **named, "use_cache": True}
+
+
+def _cache_in(output: Any, model: Callable[..., Any]) -> dict[str, Any]:
+    """The cache, under the name by which the model takes it back."""
+    for name in _CACHE_NAMES:
+        cache = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+        if cache is not None:
+            return {name: cache}
+    raise _no_cache(model)
+
+
+def _no_cache(model: Callable[..., Any]) -> InputError:
+    return InputError(
+        f"{type(model).__name__} keeps no KV cache, so it has no prefill or decode step. "
+        "Choose a generative model whose forward takes and returns past_key_values, or count a plain forward pass."
+    )
+
+
+def _size_of(cache: Any) -> int:
+    """A sliding window is counted at its own size, though at first it is a view of the whole prompt's keys."""
+    return sum(tensor.nbytes for tensor in _held_by(cache, set()) if tensor.dim())
+
+
+def _held_by(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
+    if id(value) in seen or isinstance(value, type | torch.nn.Module):
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        yield value
+        return
+    members = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    for member in value if isinstance(value, tuple | list) else members.values():
+        yield from _held_by(member, seen)

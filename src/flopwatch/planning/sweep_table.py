@@ -1,0 +1,111 @@
+"""The reports of one model at several lengths, as one table. Needs no torch."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from flopwatch.errors import InputError
+from flopwatch.files import write_text
+from flopwatch.planning.budget import fits, training_cost
+from flopwatch.render import summary, units
+from flopwatch.render.console import text_of
+from flopwatch.render.document import Block, Fact, Section, Table, Text
+from flopwatch.render.layout import Layout
+from flopwatch.render.markdown import markdown_of
+from flopwatch.render.notebook import html_of
+from flopwatch.render.spreadsheet import csv_text
+from flopwatch.report.report import Report
+
+_FORMATS = (".json", ".csv", ".md", ".txt", ".html")
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "macs": ("MACs", units.macs),
+    "flops": ("All FLOPs", units.flops),
+    "bytes": ("Bytes moved", units.size),
+    "cache_bytes": ("KV cache", units.size),
+    "peak_bytes": ("Peak memory", units.size),
+    "fits": ("Fits", lambda fits: "yes" if fits else "no"),
+    "least_seconds": ("Least time", units.seconds),
+    "training_matmul_flops": ("Whole run", lambda flops: f"{flops:.2e} FLOPs"),
+    "device_hours": ("Device-hours", units.number),
+}
+"""What the table shows of a row. Files hold every figure, to the last digit."""
+
+
+def check_sweep_files(files: Iterable[str]) -> None:
+    for file in files:
+        if Path(file).suffix.lower() not in _FORMATS:
+            raise InputError(f"A sweep cannot be written as {file}. End the name with one of {', '.join(_FORMATS)}.")
+
+
+@dataclass(frozen=True)
+class SweepTable:
+    reports: Mapping[Any, Report]
+    """By length."""
+    stage: str | None = None
+    tokens: int | None = None
+    mfu: float | None = None
+
+    @cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        return [self._row(seq, report) for seq, report in self.reports.items()]
+
+    def sections(self) -> list[Section]:
+        first = next(iter(self.reports.values()))
+        shown = [key for key in _COLUMNS if self.rows[0].get(key) is not None]
+        headers = ["Context" if self.stage == "decode" else "Length", *(_COLUMNS[key][0] for key in shown)]
+        cells = [[f"{row['seq']:,}", *(_COLUMNS[key][1](row[key]) for key in shown)] for row in self.rows]
+        table = Table(headers, cells, text_columns=(), optional=("Bytes moved", "All FLOPs"))
+        verdicts = [
+            Text(f"At {seq:,}: {summary.completeness(report)} ({', '.join(report.uncounted)})", "alert")
+            for seq, report in self.reports.items()
+            if report.uncounted
+        ]
+        blocks: list[Block] = [self._facts(first), table, *(verdicts or [Text(summary.completeness(first), "faint")])]
+        return [Section(summary.title(first), blocks)]
+
+    def save(self, file: str) -> None:
+        first = next(iter(self.reports.values()))
+        document = {"format": "flopwatch-sweep", "version": 1, "facts": self._facts(first), "rows": self.rows}
+        writers: dict[str, Callable[[], str]] = {
+            ".json": lambda: json.dumps(document, indent=2) + "\n",
+            ".csv": lambda: csv_text([self.rows[0], *(row.values() for row in self.rows)]),
+            ".md": lambda: markdown_of(self.sections()),
+            ".txt": lambda: text_of(self.sections(), Layout()) + "\n",
+            ".html": lambda: lambda: f'<!doctype html>\n<meta charset="utf-8">\n{html_of(self.sections())}\n',
+        }
+        write_text(file, writers[Path(file).suffix.lower()]())
+
+    def _row(self, seq: int, report: Report) -> dict[str, Any]:
+        row: dict[str, Any] = {"model": report.run.model, "seq": seq, "batch": report.run.samples}
+        for name in ("macs", "matmul_flops", "flops", "bytes", "params", "active_params", "peak_bytes", "attention"):
+            row[name] = getattr(report, name)
+        row |= {"cache_bytes": report.run.cache_bytes, "uncounted_calls": sum(report.uncounted.values())}
+        if report.hardware is not None:
+            known = report.hardware.memory_bytes is not None and report.memory is not None
+            row["fits"] = fits(report, report.hardware) if known else None
+            row["least_seconds"] = report.roofline().least_seconds
+        if self.tokens is not None:
+            cost = training_cost(report, self.tokens, mfu=self.mfu)
+            row |= {"training_matmul_flops": cost.matmul_flops, "device_hours": cost.device_hours}
+        return row
+
+    def _facts(self, first: Report) -> list[Fact]:
+        """What all rows share."""
+        step = f"{self.stage or ' + '.join(first.by_phase())}, batch {first.run.samples or 1:,}"
+        active = f", {units.count(first.active_params)} active" if first.active_params != first.params else ""
+        facts = [Fact("Step", step), Fact("Parameters", f"{units.count(first.params)}{active}")]
+        others = [summary.facts(report) for report in self.reports.values()]
+        facts += [fact for fact in others[0] if all(fact in other for other in others)]
+        if first.hardware is not None:
+            room = f" ({units.size(first.hardware.memory_bytes)})" if first.hardware.memory_bytes else ""
+            facts.append(Fact("Hardware", f"{first.hardware.name}{room}; the least time is a lower bound"))
+            facts += [Fact("Note", note) for note in first.roofline().notes]
+        if self.tokens is not None:
+            pace = "" if self.mfu is None else f", at {self.mfu:.1%} MFU"
+            facts.append(Fact("Whole run", f"matmul FLOPs of training on {units.count(self.tokens)} tokens{pace}"))
+        return facts

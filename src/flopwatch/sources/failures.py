@@ -1,0 +1,71 @@
+"""Tells inputs that do not fit a model, which are bad input, from a fault in the user's code, which is not."""
+
+from __future__ import annotations
+
+import dis
+import re
+import traceback
+from pathlib import Path
+from types import FrameType, TracebackType
+
+import torch
+from torch import nn
+
+_MISFIT = re.compile(
+    r"shape|\bsizes?\b|\bdim(ension)?s?\b|channel|dtype|scalar type|\btype\b.* same|index out of range|out of bounds"
+    r"|values to unpack|\d-?D\b|same reduction|per channel|argument.* for operator|Expected input|Guard failed"
+    r"|forward\(\) (missing|takes|got|is missing|expected)|(positional|keyword) argument|flatten user input",
+    re.IGNORECASE,
+)
+_TORCH = Path(torch.__file__).parent
+_FLOPWATCH = Path(__file__).parents[1]
+
+
+def summary_of(error: BaseException) -> str:
+    """An exception's message, cut to fit in a line or two."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    # TorchScript puts a traceback first.
+    text = lines[-1] if lines and "TorchScript" in lines[0] else " ".join(lines)
+    if isinstance(error, KeyError) or not text:
+        text = f"{type(error).__name__} {text}".strip()
+    return text.rstrip(".") if len(text) <= 240 else f"{text[:240]} [...]"
+
+
+def is_misfit(error: Exception) -> bool:
+    """Whether PyTorch or Python refused a shape, a dtype or an argument. A `raise` in the user's code is neither."""
+    last = _last_entry(error)
+    code = last.tb_frame.f_code
+    path = Path(code.co_filename)
+    in_library = path.is_relative_to(_TORCH) or path.is_relative_to(_FLOPWATCH) or "site-packages" in path.parts
+    if not in_library and code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]:
+        return False
+    kinds = RuntimeError | ValueError | IndexError | TypeError | AssertionError | torch.jit.Error
+    return isinstance(error, kinds) and bool(_MISFIT.search(summary_of(error)))
+
+
+def is_own_fault(error: Exception) -> bool:
+    """Whether flopwatch itself raised, unplanned. That is a bug to report, and keeps its traceback."""
+    path = Path(_last_entry(error).tb_frame.f_code.co_filename)
+    return path.is_relative_to(_FLOPWATCH) and not is_misfit(error)
+
+
+def failing_module(error: Exception, model: object) -> str | None:
+    """The innermost module that was running, as "fc (Linear)"; None if the model was not running."""
+    if not isinstance(model, nn.Module):
+        return None
+    paths = {id(module): path for path, module in model.named_modules()}
+    frames: list[FrameType] = [frame for frame, _line in traceback.walk_tb(error.__traceback__)]
+    for frame in reversed(frames):
+        module = frame.f_locals.get("self")
+        if id(module) in paths:
+            kind = getattr(module, "original_name", type(module).__name__)
+            return f"{paths[id(module)]} ({kind})" if paths[id(module)] else kind
+    return None
+
+
+def _last_entry(error: Exception) -> TracebackType:
+    entry = error.__traceback__
+    assert entry is not None  # It has been raised.
+    while entry.tb_next is not None:
+        entry = entry.tb_next
+    return entry

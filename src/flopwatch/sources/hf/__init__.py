@@ -1,0 +1,1 @@
+"""The `hf:` targets: a Transformers model built from its configuration alone."""

@@ -1,0 +1,84 @@
+"""Finds and reads a config.json: a file, a folder or a hub id. Needs neither torch nor Transformers."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from flopwatch.errors import InputError
+
+MAX_FILE_BYTES = 32 * 2**20
+_OR_LOCAL = "or point hf: at a local config.json"
+
+
+def locate(name: str) -> Path:
+    """The path of the configuration, which is fetched, alone, if `name` is a hub id."""
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        if not os.path.isfile(path / "config.json"):
+            raise InputError(f"The folder {name} has no config.json. Name the folder or file that holds the config.")
+        return path / "config.json"
+    if os.path.isfile(path):
+        return path
+    if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?", name):
+        raise InputError(f"There is no file or folder {name}. Give a path that exists, or a hub id: hf:OWNER/MODEL.")
+    return _fetch(name)
+
+
+def read(path: Path, name: str) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{path} is past the limit of {MAX_FILE_BYTES >> 20} MiB. Name the model's config.json.")
+        # Given bytes, the decoder honours a byte order mark, for UTF-16 too.
+        fields = json.loads(path.read_bytes(), object_hook=_special_float)
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the file's permissions.") from None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"The config of {name} is not valid JSON ({error}). Repair it, or fetch it again.") from None
+    if not isinstance(fields, dict):
+        raise InputError(f"The config of {name} is not a JSON object. Name the model's config.json.")
+    return fields
+
+
+def _special_float(fields: dict[str, Any]) -> Any:
+    """Transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
+
+
+def _fetch(name: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    repository, _, revision = name.partition("@")
+    try:
+        return Path(hf_hub_download(repository, "config.json", revision=revision or None))
+    except errors.GatedRepoError:
+        problem = (
+            f"{repository} is gated. Accept its terms at https://huggingface.co/{repository} and run `hf auth login`"
+        )
+    except errors.RevisionNotFoundError:
+        problem = f"{repository} has no revision {revision!r}. Check the branch, tag or commit"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = f"There is no folder or hub model {repository}. Check the name, run `hf auth login` if it is private"
+    except errors.LocalEntryNotFoundError as error:
+        problem = _unreachable(repository, error.__cause__)
+    except errors.EntryNotFoundError:
+        problem = f"{repository} has no config.json, so it is no Transformers model. Name its base model"
+    except PermissionError as error:
+        problem = f"Cannot write the hub's cache at {error.filename}. Set HF_HOME to a folder of your own"
+    except Exception as error:  # Which HTTP library raises here depends on the client's release.
+        problem = _unreachable(repository, error)
+    raise InputError(f"{problem}, {_OR_LOCAL}.")
+
+
+def _unreachable(repository: str, cause: BaseException | None) -> str:
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if status in (401, 403, 404):
+        return f"The hub refused {repository} (HTTP {status}). Check the name and your access (`hf auth login`)"
+    if status is not None:
+        return f"The hub could not serve {repository} (HTTP {status}). Try again later"
+    return f"Cannot reach the hub, and {repository} is not in its cache. Check the network and HF_HUB_OFFLINE"

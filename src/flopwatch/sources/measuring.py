@@ -1,0 +1,76 @@
+"""Loads a target and measures it, with failures told as the user needs to hear them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from flopwatch.capture.nesting import tensors_of
+from flopwatch.errors import FlopwatchError, InputError
+from flopwatch.report.report import Report
+from flopwatch.sources.checkpointing import enable_checkpointing
+from flopwatch.sources.failures import failing_module, is_misfit, is_own_fault, summary_of
+from flopwatch.sources.notes import with_notes
+from flopwatch.sources.resolve import inputs_for, load_target
+from flopwatch.sources.target import Inputs, Request, Target
+from flopwatch.sources.tensors import shape_text
+
+Measure = Callable[[Target, Inputs], Report]
+
+
+def measure_target(name: str, request: Request, measure: Measure) -> Report:
+    target = load_target(name, request)
+    notes = [*target.notes, enable_checkpointing(target.model)] if request.checkpointing else [*target.notes]
+    inputs = inputs_for(target, request)
+    try:
+        report = measure(target, inputs)
+    except FlopwatchError:
+        raise
+    except Exception as error:
+        if _needs_two_samples(error, target, request):
+            report = measure_target(name, replace(request, batch=2), measure)
+            return with_notes(report, "The batch is 2, since this model's batch norm cannot train on one sample.")
+        if _is_bad_input(error, target, request):
+            raise InputError(_explanation(error, name, target, inputs, request)) from error
+        raise
+    run = replace(report.run, model=name, samples=inputs.samples or report.run.samples)
+    return with_notes(replace(report, run=replace(run, tokens=run.tokens or inputs.tokens)), *notes, *inputs.notes)
+
+
+def _needs_two_samples(error: Exception, target: Target, request: Request) -> bool:
+    is_default = not target.users_code and not request.inputs and request.batch is None
+    return is_default and "more than 1 value per channel" in str(error)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def _is_bad_input(error: Exception, target: Target, request: Request) -> bool:
+    if _is_out_of_memory(error):
+        return True
+    if target.users_code:
+        return bool(request.inputs or request.batch or request.seq) and is_misfit(error)
+    # A library's model is not the user's to debug: if it fails, it was given something that it cannot take.
+    return is_misfit(error) or (failing_module(error, target.model) is not None and not is_own_fault(error))
+
+
+def _explanation(error: Exception, name: str, target: Target, inputs: Inputs, request: Request) -> str:
+    if _is_out_of_memory(error):
+        return f"{name} ran out of memory. Choose smaller inputs, or use `flopwatch count --weight-free`."
+    labelled = [*(("", value) for value in inputs.args), *((f"{key}=", value) for key, value in inputs.kwargs.items())]
+    shapes = [
+        f"{label}{shape_text(tensor.shape)}:{str(tensor.dtype).removeprefix('torch.')}"
+        for label, value in labelled
+        for tensor in tensors_of(value)
+    ]
+    module = failing_module(error, target.model)
+    chosen = {"--input": request.inputs, "--seq": request.seq, "--batch": request.batch, "--set": request.settings}
+    flags = [flag for flag, value in {**chosen, "--dtype": request.dtype}.items() if value]
+    cure = f"Check {' and '.join(flags)}." if flags else "Give fitting shapes with --input."
+    if isinstance(error, IndexError) and module and "Embedding" in module:
+        cure = f"The sequence may be longer than the model has positions for. {cure}"
+    place = f"in {module}, " if module else ""
+    return f"{name} cannot run on {', '.join(shapes[:4]) or 'no inputs'}: {place}{summary_of(error)}. {cure}"

@@ -1,0 +1,115 @@
+"""Reads sizes, dtypes, shapes and settings as people type them. Needs no torch."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from flopwatch.errors import InputError, did_you_mean
+
+FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
+INPUT_DTYPES = (*FLOAT_DTYPES, "int64", "int32", "int16", "int8", "uint8", "bool", "complex64", "complex128")
+_DTYPE_ALIASES = {
+    "float32": ("fp32", "f32", "float"),
+    "bfloat16": ("bf16",),
+    "float16": ("fp16", "f16", "half"),
+    "float64": ("fp64", "f64", "double"),
+    "int64": ("i64", "long", "int"),
+    "int32": ("i32",),
+    "int16": ("i16", "short"),
+    "int8": ("i8",),
+    "uint8": ("u8",),
+    "complex64": ("c64", "cfloat"),
+    "complex128": ("c128", "cdouble"),
+}
+_LENGTH_UNITS = {"": 1, "k": 2**10, "m": 2**20}
+_COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_NUMBER = re.compile(r"(\d[\d_]{0,30}(?:\.\d{1,30})?(?:e\+?\d{1,2})?)([a-z]?)", re.ASCII)
+_INPUT = re.compile(r"(?:\s*(?P<name>[^\W\d]\w*)\s*=)?(?P<shape>[^:]*)(?::(?P<dtype>.*))?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    shape: tuple[int, ...]
+    dtype: str | None = None
+    name: str | None = None
+
+
+def parse_input(text: str) -> InputSpec:
+    """`[name=]SHAPE[:dtype]`, where a shape is 1x3x224x224, 1,3,224,224, (1, 3, 224, 224) or the like."""
+    parts = _INPUT.fullmatch(text)
+    assert parts is not None  # Every part of the pattern may be empty.
+    written = parts["shape"].strip().removeprefix("torch.Size")
+    sizes = [_scaled(size, _LENGTH_UNITS) for size in re.split(r"\s*[xX\u00d7,*]\s*|\s+", written.strip("()[], "))]
+    if re.fullmatch(r"\(\s*\)|\[\s*\]", written):
+        sizes = []
+    if not all(sizes):
+        raise InputError(
+            f"--input {text!r} is not a shape. Write sizes of 1 or more, such as 1x3x224x224 or input_ids=1x128:int64."
+        )
+    dtype = None if parts["dtype"] is None else parse_dtype(parts["dtype"], INPUT_DTYPES)
+    return InputSpec(tuple(sizes), dtype, parts["name"])
+
+
+def parse_dtype(text: str, allowed: tuple[str, ...] = FLOAT_DTYPES) -> str:
+    """PyTorch's name for a dtype given as bf16, bfloat16, torch.bfloat16 and so on."""
+    spelling = text.strip().lower().removeprefix("torch.")
+    known = {alias: name for name in allowed for alias in (name, *_DTYPE_ALIASES.get(name, ()))}
+    if spelling not in known:
+        raise InputError(f"Cannot use the dtype {text!r}. Choose from {', '.join(allowed)}.")
+    return known[spelling]
+
+
+def parse_length(text: str, flag: str) -> int:
+    """A batch size or sequence length. As in "8k context", k is 1,024."""
+    if length := _scaled(text, _LENGTH_UNITS):
+        return length
+    raise InputError(f"{flag} takes a whole number of 1 or more, such as 512 or 8k, not {text!r}.")
+
+
+def parse_count(text: str, flag: str) -> int:
+    """A number of tokens in a data set. As in "15T tokens", the suffixes are powers of 1,000."""
+    if count := _scaled(text.replace(",", ""), _COUNT_UNITS):
+        return count
+    raise InputError(f"{flag} takes a whole number of 1 or more, such as 300B, 15T or 1.4e12, not {text!r}.")
+
+
+def parse_share(text: str, flag: str) -> float:
+    """0.4 or 40%."""
+    with suppress(ValueError):
+        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        if 0 < share <= 1:
+            return share
+    raise InputError(f"{flag} takes a share above 0 and at most 1, such as 0.4 or 40%, not {text!r}.")
+
+
+def parse_setting(text: str) -> tuple[str, Any]:
+    """`key=value`, where the value is JSON, a Python literal, or else a string."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not key or not equals:
+        raise InputError(f"--set takes KEY=VALUE, such as num_hidden_layers=2, not {text!r}.")
+    for read in (json.loads, ast.literal_eval):
+        try:
+            return key, read(value)
+        except (ValueError, SyntaxError, TypeError, RecursionError):
+            continue
+    return key, value
+
+
+def unknown_setting(key: str, owner: str, known: list[str]) -> InputError:
+    listing = f" It has {', '.join(known)}." if 0 < len(known) <= 12 else ""
+    return InputError(f"--set {key}: {owner} has no such setting.{did_you_mean(key, known) or listing}")
+
+
+def _scaled(text: str, units: dict[str, int]) -> int:
+    """The whole number that a text such as 1.5k stands for; 0 if there is none."""
+    number = _NUMBER.fullmatch(text.strip().lower())
+    if number is None or number[2] not in units:
+        return 0
+    value = Decimal(number[1]) * units[number[2]]
+    return int(value) if value == int(value) else 0

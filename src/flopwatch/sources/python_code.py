@@ -1,0 +1,132 @@
+"""The targets `file.py:name` and `package.module:name`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from flopwatch.capture.step import split_arguments
+from flopwatch.errors import InputError, did_you_mean
+from flopwatch.sources.given import target_from
+from flopwatch.sources.notation import unknown_setting
+from flopwatch.sources.target import Inputs, Request, Target
+
+
+def load(place: str, attribute: str, request: Request, hint: str = "") -> Target:
+    """`hint` is added to the message if there is no such package."""
+    name = f"{place}:{attribute}"
+    is_file = place.endswith(".py")
+    path = Path(os.path.expanduser(place)).absolute()
+    with _importing_from(path.parent if is_file else Path.cwd()):
+        module = _run_file(path, place) if is_file else _import(place, hint)
+        made = _make(_look_up(module, place, attribute), name, request)
+    model, example = _split(made, name)
+    return replace(target_from(name, model, example, request), users_code=True)
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """As under `python file.py`, code finds its neighbours and sees none of flopwatch's arguments."""
+    # The folder stays on the path, since `forward` may import too.
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        yield
+    finally:
+        sys.argv = arguments
+
+
+def _run_file(path: Path, place: str) -> ModuleType:
+    if not path.is_file():
+        neighbours = (os.path.join(os.path.dirname(place), file.name) for file in path.parent.glob("*.py"))
+        raise InputError(f"There is no file {place}.{did_you_mean(place, neighbours) or ' Check the path.'}")
+    if not os.access(path, os.R_OK):
+        raise InputError(f"Cannot read {place}. Check its permissions.")
+    # A name of its own, so that a file called random.py or test.py replaces no other module.
+    spec = importlib.util.spec_from_file_location(f"flopwatch_target_{path.stem.replace('.', '_')}", path)
+    assert spec is not None  # There is always one for a .py file.
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # Compiled here, since cached bytecode goes stale when a file is edited twice in a second.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _import(place: str, hint: str) -> ModuleType:
+    try:
+        return importlib.import_module(place)
+    except ModuleNotFoundError as error:
+        if not f"{place}.".startswith(f"{error.name}."):
+            raise  # The module exists, and an import of its own failed.
+        cure = hint or " Install it, or name a file: file.py:name."
+        raise InputError(f"Unknown target: there is no library or Python module {place!r}.{cure}") from None
+
+
+def _look_up(module: ModuleType, place: str, attribute: str) -> Any:
+    found: Any = module
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            own = [name for name, value in vars(module).items() if _may_be_model(name, value, module)]
+            listing = f" It defines {', '.join(own[:8])}." if own else ""
+            if not attribute:
+                raise InputError(f"Name the model in {place}, as in {place}:{own[-1] if own else 'model'}.{listing}")
+            raise InputError(f"{place} has no {attribute!r}.{did_you_mean(part, dir(found)) or listing}")
+        found = getattr(found, part)
+    return found
+
+
+def _may_be_model(name: str, value: object, module: ModuleType) -> bool:
+    defined_here = callable(value) and getattr(value, "__module__", None) == module.__name__
+    return not name.startswith("_") and (defined_here or isinstance(value, nn.Module))
+
+
+def _make(found: Any, name: str, request: Request) -> Any:
+    """Call a function or class, with the values of `--set` as its keyword arguments."""
+    if isinstance(found, nn.Module | torch.export.ExportedProgram) or not callable(found):
+        if request.settings:
+            raise InputError(f"--set needs a function or class to pass values to, and {name} is already built.")
+        return found
+    try:
+        parameters = inspect.signature(found).parameters.values()
+    except ValueError:
+        raise InputError(f"{name} is a built-in. Name a module, or a function that returns one.") from None
+    named = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+    names = [one.name for one in named]
+    if not any(one.kind is one.VAR_KEYWORD for one in parameters):
+        for key in request.settings.keys() - names:
+            raise unknown_setting(key, name, names)
+    if missing := [one.name for one in named if one.default is one.empty and one.name not in request.settings]:
+        raise InputError(
+            f"{name} needs {', '.join(missing)}. Pass --set {missing[0]}=VALUE, or name a function that builds the "
+            "model with no arguments."
+        )
+    return found(**request.settings)
+
+
+def _split(made: Any, name: str) -> tuple[Callable[..., Any], Inputs | None]:
+    """A model, `(model, args)` or `(model, args, kwargs)`. `args` is read as `flopwatch.count` reads it."""
+    model, *given = made if isinstance(made, tuple | list) and len(made) in (2, 3) else [made]
+    if isinstance(model, torch.export.ExportedProgram):
+        given, model = given or list(model.example_inputs or ()), model.module()
+    kwargs = given[1] if len(given) == 2 else {}
+    if not callable(model) or isinstance(model, type) or not isinstance(kwargs, Mapping):
+        raise InputError(
+            f"{name} gives {type(made).__name__}, not a model. "
+            "Name a module, or a function that returns one or returns (model, args)."
+        )
+    if not given:
+        return model, None
+    args, kwargs = split_arguments(given[0], kwargs)
+    return model, Inputs(args=args, kwargs=kwargs)
