@@ -100,9 +100,10 @@ def test_a_file_that_passed_through_windows_loads(load, encoding):
     ("place", "value"),
     [
         (("rows", 0, "a_later_field"), 1),
-        (("rows", 0, "macs"), GONE),
+        (("rows", 0, "calls"), GONE),
         (("rows", 0, "bytes"), 768.0),
         (("totals",), GONE),
+        (("version",), 1.0),
     ],
 )
 def test_harmless_differences_are_accepted(load, place, value):
@@ -127,6 +128,7 @@ BAD_FILES = {
     "truncated": (SAMPLE.read_bytes()[:500], "cut short"),
     "truncated after a row": (SAMPLE.read_bytes().rstrip()[:-1].rstrip()[:-1], "cut short"),
     "garbled": (SAMPLE.read_bytes().replace(b'"version":', b'"version"'), "not valid JSON at line 3"),
+    "fenced": (b"```json\n" + SAMPLE.read_bytes() + b"```", "not valid JSON at line 1"),
     "bad bytes": (SAMPLE.read_bytes().replace(b"Net", b"N\xe9t"), "not valid UTF-8"),
     "binary": (bytes(range(256)), "not a flopwatch report"),
     "csv": (b"module,macs\nfc,1\n", "not a flopwatch report"),

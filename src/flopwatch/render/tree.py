@@ -18,7 +18,7 @@ class Node:
     """A module, a parent's own work, or a fold of repeated blocks. Its children add up to it."""
 
     name: str
-    """Relative to the parent: "conv1", "(own)", or "0-31" for a fold. The root has the model's name."""
+    """Relative to the parent: "conv1", "(own)", or "0-31" for a fold. The root goes by its type."""
     path: str
     """What `Report.module` takes. A fold has the range in place of the number."""
     type: str = ""
@@ -39,7 +39,7 @@ def module_tree(report: Report) -> Node:
     records = {report.root: ModuleRecord(report.root, "")} | {module.path: module for module in report.modules}
     nodes = {path: Node(path.rpartition(".")[2], path, module.type, module.calls) for path, module in records.items()}
     root = nodes[report.root]
-    root.name = report.root or report.run.model or root.type or "model"
+    root.name = report.root or root.type or report.run.model or "model"
 
     for path, node in nodes.items():
         node.totals.add_module(records[path])

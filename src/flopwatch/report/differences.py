@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -27,6 +27,7 @@ _TOTALS = (
     "peak_bytes",
     "seconds",
 )
+_MODULE_FIGURES = ("macs", "flops", "bytes", "params", "seconds")
 _BUDGETED = ("flops", "params")
 
 _CONDITIONS: dict[str, Callable[[Report], str]] = {
@@ -91,7 +92,7 @@ class Diff:
         before, after = _module_figures(self.old, new, timed), _module_figures(self.new, old, timed)
         changes = []
         for path in after | before:
-            figures = [Change(before[path][name], after[path][name]) for name in ModuleChange._fields[2:]]
+            figures = [Change(before[path][name], after[path][name]) for name in _MODULE_FIGURES]
             if path not in old or path not in new:
                 changes.append(ModuleChange(path, "added" if path in new else "removed", *figures))
             elif any(figure.delta for figure in figures):
@@ -156,16 +157,20 @@ def diff(old: Report | PathLike, new: Report | PathLike) -> Diff:
     return Diff(old if isinstance(old, Report) else load(old), new if isinstance(new, Report) else load(new))
 
 
-def _module_figures(report: Report, other_paths: set[str], timed: bool) -> dict[str, Counter[str]]:
+def _module_figures(report: Report, other_paths: set[str], timed: bool) -> dict[str, dict[str, float]]:
     """Each module's own figures. A subtree that the other report lacks is gathered under its top."""
     top_of = {report.root: report.root}
-    figures: dict[str, Counter[str]] = defaultdict(Counter)
+    figures: dict[str, dict[str, float]] = defaultdict(lambda: dict.fromkeys(_MODULE_FIGURES, 0))
     for module in report.modules:
         parent = paths.parent_of(module.path)
         under_unmatched = module.path not in other_paths and parent in top_of and parent not in other_paths
         top_of[module.path] = top_of[parent] if under_unmatched else module.path
         figures[top_of[module.path]]["params"] += module.params
     for row in report.rows:
-        seconds = (row.seconds or 0) if timed else 0
-        figures[top_of[row.module]].update(macs=row.macs, flops=row.flops, bytes=row.bytes, seconds=seconds)
+        sums = figures[top_of[row.module]]
+        sums["macs"] += row.macs
+        sums["flops"] += row.flops
+        sums["bytes"] += row.bytes
+        if timed and row.seconds:
+            sums["seconds"] += row.seconds
     return figures

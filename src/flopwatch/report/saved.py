@@ -102,8 +102,8 @@ def _parse(content: bytes, path: PathLike) -> Document:
         try:
             document = json.loads(content)
         except json.JSONDecodeError as error:
-            is_whole = text.rstrip().endswith("}") and error.pos < len(error.doc)
-            fault = f"is not valid JSON at line {error.lineno}" if is_whole else "is cut short"
+            is_cut = error.pos >= len(error.doc) or (error.pos and not text.rstrip().endswith("}"))
+            fault = "is cut short" if is_cut else f"is not valid JSON at line {error.lineno}"
             raise InputError(f"{path} is damaged: it {fault}. {_SAVE_AGAIN}") from None
         except UnicodeDecodeError:
             raise InputError(f"{path} is damaged: it is not valid {encoding.upper()} text. {_SAVE_AGAIN}") from None
@@ -120,6 +120,8 @@ def _parse(content: bytes, path: PathLike) -> Document:
 
 def _upgraded(document: Document, path: PathLike) -> Document:
     version = document.get("version")
+    if type(version) is float and version.is_integer():
+        version = int(version)
     if type(version) is not int or version < 1:
         raise MismatchError(f"should be a whole number from 1, not {reprlib.repr(version)}", "version")
     if version > VERSION:

@@ -45,7 +45,8 @@ def leaders(report: Report, tree: Node, depth: int | None, top: int | None) -> S
         for node, leads in _leads(nodes, 1 if top is None else top).items():
             totals = node.totals
             figures = [units.seconds(totals.seconds), units.flops(totals.flops), units.count(totals.params)]
-            rows.append([node.path, str(level), ", ".join(leads), *figures])
+            top_by = "all three" if len(leads) == len(_LEADS) else ", ".join(leads)
+            rows.append([node.path, str(level), top_by, *figures])
     table = Table(("Module", "Depth", "Top by", "Time", "FLOPs", "Params"), rows, text_columns=(0, 2))
     return Section("Top modules at each depth", [table]) if rows else None
 

@@ -14,7 +14,8 @@ _OPERATORS = 8
 
 def operators(report: Report, whole: Totals, top: int | None) -> Section | None:
     timed = operators_are_timed(report)
-    ranked = [(op, totals) for op, totals in operator_totals(report).items() if timed or op != OVERHEAD]
+    # Where operators were not timed, some rows hold nothing but a module's or a phase's time.
+    ranked = [(op, each) for op, each in operator_totals(report).items() if timed or each.calls or each.flops]
     top = _OPERATORS if top is None else top
     if not ranked or not top:
         return None

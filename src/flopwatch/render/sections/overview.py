@@ -23,6 +23,8 @@ def totals(report: Report, whole: Totals) -> Section:
     if len(phases) > 1:
         columns = ("MACs", "Exact MACs", "FLOPs", "% FLOPs", "Bytes")
         blocks.append(totals_table("Phase", phases.items(), whole, columns, optional=("Bytes", "MACs")))
+    if "recompute" in phases:
+        blocks.append(Text("recompute: work done again, by checkpointing or a fused attention's backward.", "faint"))
     return Section(f"Totals: {' + '.join(phases) or 'no operator ran'}", blocks)
 
 
