@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 from flopwatch.report.records import Hardware
 
 PEAK_NAMES = ("float64", "float32", "tf32", "bfloat16", "float16", "fp8", "int8", "fp4")
@@ -23,10 +25,7 @@ _OTHER_NAMES = {
 
 def peak_name(dtype: object) -> str:
     """The key in `Hardware.peak_flops` for a dtype or its name. One that no device is rated for keeps its own name."""
-    name = str(dtype).lower().removeprefix("torch.")
-    if name.startswith(("float8", "float4")):
-        return f"fp{name[len('float')]}"
-    return _OTHER_NAMES.get(name, name)
+    return _peak_name(str(dtype))
 
 
 def peak_for(hardware: Hardware, dtype: object) -> float | None:
@@ -38,3 +37,11 @@ def peak_for(hardware: Hardware, dtype: object) -> float | None:
     if name == "tf32" and name not in hardware.peak_flops:
         name = "float32"
     return hardware.peak_flops.get(name)
+
+
+@cache
+def _peak_name(dtype: str) -> str:
+    name = dtype.lower().removeprefix("torch.")
+    if name.startswith(("float8", "float4")):
+        return f"fp{name[len('float')]}"
+    return _OTHER_NAMES.get(name, name)

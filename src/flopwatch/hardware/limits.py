@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
@@ -13,7 +14,7 @@ Bound = Literal["compute", "memory", "communication", "overhead", "unknown"]
 # Outside contractions, PyTorch widens these to float32 before it computes.
 _WIDENED = {"bfloat16", "float16", "fp8", "fp4"}
 _FLOATING = {"float64", "float32", "tf32", *_WIDENED}
-_CUDNN_WORDS = ("conv", "rnn", "lstm", "gru")
+_BY_CUDNN = re.compile("conv|rnn|lstm|gru")
 
 
 class Limit(NamedTuple):
@@ -69,7 +70,10 @@ class Limit(NamedTuple):
 
 
 def combined(limits: Iterable[Limit]) -> Limit:
-    *counts, seconds = zip(Limit(), *limits, strict=True)
+    parts = list(limits) or [Limit()]
+    if len(parts) == 1:
+        return parts[0]
+    *counts, seconds = zip(*parts, strict=True)
     measured = [each for each in seconds if each is not None]
     return Limit._make([*map(sum, counts), sum(measured) if measured else None])
 
@@ -79,8 +83,7 @@ def row_peak_name(row: Row, run: Run) -> str:
     name = peak_name(row.dtype)
     if name != "float32" or not row.macs:
         return name
-    by_cudnn = any(word in row.op for word in _CUDNN_WORDS)
-    return "tf32" if ("convolution" if by_cudnn else "matmul") in run.tf32 else name
+    return "tf32" if ("convolution" if _BY_CUDNN.search(row.op) else "matmul") in run.tf32 else name
 
 
 def row_limit(row: Row, run: Run, hardware: Hardware) -> Limit:

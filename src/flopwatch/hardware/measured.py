@@ -114,7 +114,8 @@ def _float32_matmuls(device: torch.device, use_tf32: bool) -> Iterator[None]:
     # torch 2.9 brought fp32_precision, and fails if it is mixed with the older switch.
     choices = {"fp32_precision": "tf32" if use_tf32 else "ieee", "allow_tf32": use_tf32}
     switch = next((name for name in choices if hasattr(settings, name)), None)
-    if switch is None:
+    # A value that is only inherited would be pinned by writing it back, so one that suits is not touched.
+    if switch is None or (getattr(settings, switch) in ("none", "ieee", False) and not use_tf32):
         yield
         return
     before = getattr(settings, switch)

@@ -13,6 +13,7 @@ from flopwatch.errors import InputError
 from flopwatch.files import PathLike
 from flopwatch.hardware.limits import Bound, Limit, combined, row_limit, row_peak_name
 from flopwatch.hardware.lookup import detect, resolve
+from flopwatch.report import paths
 from flopwatch.report.records import Hardware, Phase, Row
 from flopwatch.report.report import Report
 
@@ -79,6 +80,8 @@ class Roofline:
             notes.append("Uncounted operators add nothing to the least time.")
         if self.total.communicated_bytes:
             notes.append("The least time leaves out the links between devices.")
+        if self.total.seconds is not None and self.report.run.device == "cpu" and self.hardware.origin == "rated":
+            notes.append(f"The times are a CPU's, so they do not show what {self.hardware.name} would lose.")
         if (self.total.efficiency or 0) > 1:
             notes.append("The run beat the bound: its data stayed in a cache, or these peaks are too low for it.")
         return tuple(notes)
@@ -102,20 +105,13 @@ class Roofline:
 
     def merged_places(self) -> list[Place]:
         """The same, with numbered layers that do the same work as one entry, since one change mends them all."""
-        types = {module.path: module.type for module in self.report.modules}
-        groups: dict[object, list[Place]] = defaultdict(list)
-        for place in self._places:
-            # The children of a bare Sequential are told apart by nothing but their numbers.
-            pattern = _LAYER_NUMBER.sub("*", place.module) if "." in place.module else place.module
-            work = (place.op, place.phase, place.limit.flops, place.limit.bytes)
-            groups[pattern, types.get(place.module), work].append(place)
-        return self._ranked(map(_merged, groups.values()))
+        return list(self._merged_places)
 
     def ranking(self, top: int | None = 5) -> list[Place]:
         """The first of the merged places, without those that lose nothing."""
         if top is not None and top < 0:
             raise InputError(f"top must be 0 or more, or None for all places, not {top}.")
-        return [place for place in self.merged_places() if self._weight(place)][:top]
+        return [place for place in self._merged_places if self._weight(place)][:top] if top != 0 else []
 
     def __repr__(self) -> str:
         lost = "" if self.lost_seconds is None else f", {self.lost_seconds:.3g} s lost"
@@ -126,10 +122,25 @@ class Roofline:
     def _places(self) -> list[Place]:
         breakdown = self.report.timing.breakdown if self.report.timing else "operator"
         groups: dict[tuple[str, str, Phase], list[Row]] = defaultdict(list)
+        timed = {(row.module, row.phase) for row in self.report.rows if row.seconds is not None}
         for row in self.report.rows:
-            module = self.report.root if breakdown == "phase" else row.module
+            module = row.module
+            # A compiled block holds the time of the children that were inlined into it.
+            while breakdown != "operator" and module != self.report.root and (module, row.phase) not in timed:
+                module = paths.parent_of(module)
             groups[module, row.op if breakdown == "operator" else "", row.phase].append(row)
         return [Place(*key, self.limit(rows), (key[0],)) for key, rows in groups.items()]
+
+    @cached_property
+    def _merged_places(self) -> list[Place]:
+        types = {module.path: module.type for module in self.report.modules}
+        groups: dict[object, list[Place]] = defaultdict(list)
+        for place in self._places:
+            # The children of a bare Sequential are told apart by nothing but their numbers.
+            pattern = _LAYER_NUMBER.sub("*", place.module) if "." in place.module else place.module
+            work = (place.op, place.phase, place.limit.flops, place.limit.bytes)
+            groups[pattern, types.get(place.module), work].append(place)
+        return self._ranked(map(_merged, groups.values()))
 
     def _row_limit(self, row: Row) -> Limit:
         return row_limit(row, self.report.run, self.hardware)

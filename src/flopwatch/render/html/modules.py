@@ -12,12 +12,14 @@ from flopwatch.hardware.roofline import Roofline
 from flopwatch.render import units
 from flopwatch.render.document import printable
 from flopwatch.render.folding import fold_repeats
+from flopwatch.render.sections.columns import modules_are_timed, operators_are_timed
 from flopwatch.render.totals import Totals
 from flopwatch.render.tree import Node, walk
 from flopwatch.report.records import OVERHEAD, PHASES, Row
 from flopwatch.report.report import Report
 
 _BOUNDS = ("overhead", "unknown", "communication", "memory", "compute")
+_TIMED = ("Time", "Achieved", "Lost")
 
 
 @dataclass
@@ -50,8 +52,10 @@ class Column:
 class ModuleData:
     def __init__(self, report: Report, root: Node, roofline: Roofline | None) -> None:
         self._roofline = roofline
+        self._operators_are_timed = operators_are_timed(report)
         self._names_phases = len({row.phase for row in report.rows}) > 1
-        self.columns = _columns(root.totals, roofline.total if roofline else None)
+        columns = _columns(root.totals, roofline.total if roofline else None)
+        self.columns = [column for column in columns if modules_are_timed(report) or column.label not in _TIMED]
         self.tree = self._entries(root)
         merged = fold_repeats(root)
         self.merged_tree = self._entries(merged) if any(node.repeats > 1 for _, node in walk(merged)) else None
@@ -74,19 +78,22 @@ class ModuleData:
             index, kind = len(entries), "own" if node.is_own else "module"
             parents.update(dict.fromkeys(node.children, index))
             words = map(printable, (node.path, node.name, _module_detail(node)))
-            entries.append([parents[node], kind, *words, self._cells(node.totals, limits[node])])
+            entries.append([parents[node], kind, *words, self._cells(kind, node.totals, limits[node])])
             for rows, limit in operators[node]:
                 totals = Totals()
                 for row in rows:
                     totals.add_row(row)
                 words = map(printable, (rows[0].op, self._operator_detail(rows[0], totals.calls)))
-                entries.append([index, "operator", None, *words, self._cells(totals, limit)])
+                entries.append([index, "operator", None, *words, self._cells("operator", totals, limit)])
         return entries
 
     def _limit(self, rows: Sequence[Row]) -> Limit:
         return self._roofline.limit(rows) if self._roofline else Limit()
 
-    def _cells(self, totals: Totals, limit: Limit) -> list[int]:
+    def _cells(self, kind: str, totals: Totals, limit: Limit) -> list[int]:
+        if kind != "module" and not self._operators_are_timed:
+            # This time paid for the work of other entries too, so it is not all lost.
+            limit = limit._replace(seconds=None)
         return [column.number_of(totals, limit) for column in self.columns]
 
     def _operator_detail(self, row: Row, calls: int) -> str:

@@ -1,6 +1,6 @@
 // The module tree as a table that sorts, searches and folds. Only one page of its rows is in the document at a time.
 
-const PAGE_ROWS = 200;
+const PAGE_ROWS = 100;
 const FIRST_ROWS = 24;
 
 class ModuleTable {
@@ -37,12 +37,18 @@ class ModuleTable {
     this.draw(0);
   }
 
+  update(active) {
+    this.list();
+    const index = this.rows.indexOf(active);
+    this.draw(index);
+    this.moveTo(index);
+  }
+
   reveal(node) {
     this.search.value = "";
     this.show(this.tree);
     for (const each of lineage(node)) this.open.add(each);
-    this.list();
-    this.moveTo(this.rows.indexOf(node));
+    this.update(node);
     document.activeElement.scrollIntoView({ block: "center" });
   }
 
@@ -116,15 +122,17 @@ class ModuleTable {
 
   moveTo(index) {
     const active = Math.min(Math.max(index, 0), this.rows.length - 1);
-    this.draw(active);
-    this.body.rows[active - this.start].focus();
+    if (active < this.start || active >= this.start + PAGE_ROWS) this.draw(active);
+    const row = this.body.rows[active - this.start];
+    this.body.querySelector('[tabindex="0"]').tabIndex = -1;
+    row.tabIndex = 0;
+    row.focus();
   }
 
   toggle(index) {
     const node = this.rows[index];
     if (!this.open.delete(node)) this.open.add(node);
-    this.list();
-    this.moveTo(index);
+    this.update(node);
   }
 
   indexOf(event) {

@@ -1,0 +1,148 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import flopwatch as fw
+from flopwatch.hardware import known_devices, peak_for, resolve
+from flopwatch.hardware.devices import find_rated
+
+# The name from the driver: dense bfloat16 TFLOP/s and GB/s, as the vendors' sheets give them.
+RATED = {
+    "NVIDIA L4": (121, 300),
+    "NVIDIA L40S": (362, 864),
+    "NVIDIA A10": (125, 600),
+    "NVIDIA A10G": (70, 600),
+    "NVIDIA A100-SXM4-40GB": (312, 1555),
+    "NVIDIA A100-SXM4-80GB": (312, 2039),
+    "A100-PCIE-40GB": (312, 1555),
+    "NVIDIA A100 80GB PCIe": (312, 1940),
+    "NVIDIA H100 80GB HBM3": (989, 3350),
+    "NVIDIA H100 PCIe": (756, 2000),
+    "nvidia h100 pcie": (756, 2000),
+    "NVIDIA H100 NVL": (835.5, 3900),
+    "NVIDIA H20": (148, 4000),
+    "NVIDIA H200": (989, 4800),
+    "NVIDIA B200": (2250, 8000),
+    "NVIDIA GB200": (2500, 8000),
+    "GeForce RTX 4090": (165.2, 1008),
+    "AMD Instinct MI250X": (191.5, 1640),
+}
+
+NOT_RATED = [
+    "NVIDIA L40",
+    "NVIDIA H100",
+    "NVIDIA H200 NVL",
+    "NVIDIA H20-3e",
+    "NVIDIA GH200 480GB",
+    "NVIDIA B300",
+    "NVIDIA GeForce RTX 3090 Ti",
+    "NVIDIA GeForce RTX 5090 D",
+    "NVIDIA GeForce RTX 4090 Laptop GPU",
+    "NVIDIA A100-SXM4-80GB MIG 1g.10gb",
+    "Tesla V100S-PCIE-32GB",
+    "NVIDIA Graphics Device",
+    "AMD Radeon Graphics",
+    "AMD Instinct MI250X/MI250",
+    "NVIDIA",
+]
+
+
+@pytest.mark.parametrize("name", RATED)
+def test_a_device_is_known_by_its_exact_name(name):
+    tflops, gigabytes = RATED[name]
+
+    device = find_rated(name)
+
+    assert (device.peak_flops["bfloat16"], device.bandwidth) == pytest.approx((tflops * 1e12, gigabytes * 1e9))
+
+
+@pytest.mark.parametrize("name", NOT_RATED)
+def test_a_name_that_is_only_close_is_not_rated(name):
+    assert find_rated(name) is None
+
+
+def test_every_known_device_is_valid_and_has_a_source():
+    for short_name, device in known_devices().items():
+        assert resolve(short_name) == resolve(device.name) == resolve(device) == device
+        assert device.origin == "rated"
+        assert len(device.source) > 20
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "tflops"),
+    [
+        ("h100-sxm", torch.bfloat16, 989),
+        ("h100-sxm", "float32", 67),
+        ("h100-sxm", "tf32", 494.5),
+        ("h100-sxm", "float8_e4m3fn", 1979),
+        ("a100-sxm-80gb", "quint8", 624),
+        ("b200", "float4_e2m1fn_x2", 9000),
+        ("t4", "complex128", 0.25),
+        ("t4", "tf32", 8.1),
+        ("t4", "bfloat16", None),
+        ("a100-sxm-80gb", "float8_e5m2", None),
+        ("h100-sxm", "int64", None),
+    ],
+)
+def test_the_peak_of_a_dtype(device, dtype, tflops):
+    assert peak_for(resolve(device), dtype) == (tflops and pytest.approx(tflops * 1e12))
+
+
+def test_own_figures_in_three_forms(tmp_path):
+    path = tmp_path / "mine.json"
+    fields = {"peak_flops": {"bf16": "400T"}, "bandwidth": 2e12, "memory_bytes": "48GiB"}
+    path.write_text(json.dumps(fields), encoding="utf-8-sig")
+    record = fw.Hardware(name="mine", peak_flops={torch.bfloat16: 4e14}, bandwidth=2e12, memory_bytes=48 * 2**30)
+
+    for spec in (record, path, str(path), "name=mine, bf16=400 TFLOP/s, bandwidth=2000GB/s, memory=48GiB"):
+        device = resolve(spec)
+        assert (device.name, device.origin, device.peak_flops) == ("mine", "given", {"bfloat16": 4e14})
+        assert (device.bandwidth, device.memory_bytes) == (2e12, 48 * 2**30)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("h100-smx", "Did you mean 'h100-sxm'"),
+        ("H100", "h100-sxm, h100-pcie, h100-nvl"),
+        ("", "flopwatch hardware"),
+        (989e12, "a JSON file"),
+        ("missing.json", "no such file"),
+        ("bf16=400T", "need a dtype's peak and the bandwidth"),
+        ("bf16=400,bandwidth=2T", "lacks its scale"),
+        ("bf16=fast,bandwidth=2T", "above 0, not 'fast'"),
+        ("bf16=1.2.3T,bandwidth=2T", "above 0"),
+        ("bf16=1e999,bandwidth=2T", "above 0"),
+        ("bf16=4T,bfloat16=5T,bandwidth=2T", "given twice"),
+        ("bf16=4T,bandwidth=2T,memroy=4G", "Did you mean 'memory'"),
+        (fw.Hardware(name="x", peak_flops={"float32": 1e12}, bandwidth=0), "bandwidth must be a number above 0"),
+        (fw.Hardware(name="x", peak_flops={"float32": float("nan")}, bandwidth=1e9), "float32 peak"),
+        (fw.Hardware(name="x", peak_flops=1e12, bandwidth=1e9), "by dtype"),
+    ],
+)
+def test_bad_hardware_is_refused_with_its_cause(spec, message):
+    with pytest.raises(fw.InputError, match=message):
+        resolve(spec)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"[]", b"\xff\x00\x01", b'{"bandwidth": 1e9}', b'{"peak_flops": {"fp32": 1e9}, "bandwidth": 1e9, "ram": 1}'],
+)
+def test_a_bad_file_is_named(tmp_path, content):
+    (tmp_path / "bad.json").write_bytes(content)
+
+    with pytest.raises(fw.InputError, match=r"bad\.json"):
+        resolve(tmp_path / "bad.json")
+
+
+def test_a_rated_roofline_and_its_page_need_no_torch():
+    code = (
+        "import sys, flopwatch as fw; from flopwatch.hardware import resolve; from flopwatch.render import html;"
+        "html.html_page(fw.Report(hardware=resolve('l4'))); sys.exit('torch' in sys.modules)"
+    )
+
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
