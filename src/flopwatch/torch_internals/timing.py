@@ -2,15 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import torch
+from torch._dynamo import eval_frame
 
 from flopwatch.torch_internals.autograd import Node
 
 BACKWARD_ENTRY: tuple[Any, str] = (torch.autograd, "_engine_run_backward")
 """The function that `backward` and `grad` both end in. Its first argument is the roots."""
+COMPILED_ENTRY: tuple[Any, str] = (eval_frame, "_callback_from_stance")
+"""Called on the way into compiled code, with dynamo's callback. It returns None where the code is to run eagerly."""
+
+# About 0.1 ms: longer than the host takes to launch one kernel between two events.
+_HEAD_START_CYCLES = 200_000
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def unseen_by_compiler(function: F) -> F:
+    """Dynamo will not take a call of this function for a frame to compile. It still compiles what the function calls."""
+    eval_frame.skip_code(function.__code__)
+    return function
+
+
+def give_host_a_head_start(device: torch.device) -> None:
+    """Keep the stream busy, so that events around the next kernel do not also time its launch."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda._sleep(_HEAD_START_CYCLES)
 
 
 def nodes_behind(roots: Iterable[Any]) -> set[Node]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
@@ -40,14 +41,18 @@ class TimedRecorder(Recorder):
         super().__init__(position, attention)
         self.stopwatch = position.stopwatch
         self._tolls = tolls
+        self.before_run: Callable[[], None] | None = None
+        """Untimed work before each operator."""
         self._handlers = 0
         self._unclaimed: list[Lap] = []
         """Laps whose entry is not known yet."""
 
     def start(self) -> None:
         """Call this once the other users of `execute` and `after_call` have set theirs."""
-        self._their_execute, self.execute = self.execute, self._run_timed
-        self._their_after_call, self.after_call = self.after_call, self._claim
+        if self.execute != self._run_timed:
+            self._their_execute, self.execute = self.execute, self._run_timed
+        if self.after_call != self._claim:
+            self._their_after_call, self.after_call = self.after_call, self._claim
         self.stopwatch.skip()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
@@ -74,6 +79,8 @@ class TimedRecorder(Recorder):
 
     def _run_timed(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         execute, stopwatch = self._their_execute, self.stopwatch
+        if self.before_run is not None:
+            self.before_run()
         stopwatch.skip()
         result = operator.run(*args, **kwargs) if execute is None else execute(operator, args, kwargs)
         self._unclaimed.append(stopwatch.lap(self._tolls.calling_operator))
@@ -133,13 +140,8 @@ class TimedWatch(Watch):
         return replace(report, rows=rows, timing=timing)
 
     def timed_rows(self) -> list[Row]:
-        seconds = self.position.stopwatch.seconds()
-        between: dict[Place, float] = {}
-        for (path, phase), spent in seconds.items():
-            if isinstance(path, str):
-                place = (self.inventory.final_path(path), phase)
-                between[place] = between.get(place, 0.0) + spent
-        return rows_of(self.recorder, self.inventory, seconds) + [overhead_row(*item) for item in between.items()]
+        operators = rows_of(self.recorder, self.inventory, self.position.stopwatch.seconds())
+        return operators + [overhead_row(*item) for item in self.position.seconds_by_place().items()]
 
 
 def overhead_row(place: Place, seconds: float) -> Row:

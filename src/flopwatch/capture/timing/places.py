@@ -30,6 +30,15 @@ class TimedPosition(Position):
     def end_lap(self, toll: float = 0.0) -> None:
         self.stopwatch.charge(self.place, self.stopwatch.lap(toll))
 
+    def seconds_by_place(self) -> dict[Place, float]:
+        """Under the paths that a report uses. Laps that others charged to keys of their own are left out."""
+        places: dict[Place, float] = {}
+        for (path, phase), seconds in self.stopwatch.seconds().items():
+            if isinstance(path, str):
+                place = (self.inventory.final_path(path), phase)
+                places[place] = places.get(place, 0.0) + seconds
+        return places
+
     def enter(self, module: nn.Module) -> None:
         self.end_lap()
         super().enter(module)

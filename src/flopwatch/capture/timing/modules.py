@@ -1,0 +1,102 @@
+"""Times modules and phases with no recorder, so that operators and compiled code run as they always do."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from flopwatch.capture.inventory import Inventory
+from flopwatch.capture.module_calls import Proceed, around_module_calls, following_optimizers
+from flopwatch.capture.position import Place
+from flopwatch.capture.shared import replaced
+from flopwatch.capture.timing.clock import Clock
+from flopwatch.capture.timing.places import TimedPosition, following_backward
+from flopwatch.capture.timing.stopwatch import Stopwatch
+from flopwatch.report import paths
+from flopwatch.torch_internals.timing import COMPILED_ENTRY, unseen_by_compiler
+
+
+class ModuleTimer:
+    """Times what this thread runs inside `with timer:`, which can be entered again to go on.
+
+    `inventory` is that of a pass that has been reported, so that both passes give modules the same names.
+    """
+
+    def __init__(self, inventory: Inventory, clock: Clock) -> None:
+        self._inventory = inventory
+        self._position = TimedPosition(inventory, Stopwatch(clock))
+        self._thread = threading.get_ident()
+        self._called: set[int] = set()
+        self._stack = ExitStack()
+
+    def __enter__(self) -> ModuleTimer:
+        with ExitStack() as stack:
+            # Compiled code runs as it is, and the compiler never takes up the timer's own code.
+            stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
+            # Autograd numbers its nodes per thread.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(around_module_calls(self._call_module))
+            stack.enter_context(following_optimizers(self._position, self._is_watched))
+            stack.enter_context(following_backward(self._position, self._is_watched))
+            self._stack = stack.pop_all()
+        self._position.stopwatch.skip()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._stack:
+            self._position.end_lap()
+
+    def seconds(self) -> dict[Place, float]:
+        """Each place that was really called. It holds the time of the submodules that were inlined into it."""
+        called = {"", *(self._inventory.final_path(self._inventory.path_of[module]) for module in self._called)}
+        places: dict[Place, float] = {}
+        for (path, phase), seconds in self._position.seconds_by_place().items():
+            while path not in called:  # Gradients are accumulated at a weight's owner, called or not.
+                path = paths.parent_of(path)
+            places[path, phase] = places.get((path, phase), 0.0) + seconds
+        return places
+
+    def _is_watched(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def _call_module(self, proceed: Proceed, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if id(module) not in self._inventory.path_of or threading.get_ident() != self._thread:
+            return proceed(module, *args, **kwargs)
+        self._called.add(id(module))
+        self._position.enter(module)
+        try:
+            return proceed(module, *args, **kwargs)
+        finally:
+            self._position.leave()
+
+
+class CompiledCodeSensor:
+    """Notices whether compiled code runs inside `with sensor:`. A decorated function shows on no module."""
+
+    def __init__(self) -> None:
+        self.saw_compiled_code = False
+        self._stack = ExitStack()
+
+    def __enter__(self) -> CompiledCodeSensor:
+        self._stack.enter_context(replaced(*COMPILED_ENTRY, self._noticing))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    def _noticing(self, plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        thread = threading.get_ident()
+
+        @unseen_by_compiler
+        def choose_callback(callback: Any) -> Any:
+            chosen = plain(callback)
+            if callback and chosen is not None and threading.get_ident() == thread:
+                self.saw_compiled_code = True
+            return chosen
+
+        return choose_callback
