@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from flopwatch.render.document import as_text, printable
+from flopwatch.render.document import Section, as_text, printable
 from flopwatch.version import __version__
 
 
@@ -30,6 +30,11 @@ def render_page(
             **context,
         )
     )
+
+
+def sections_page(title: str, sections: Sequence[Section]) -> str:
+    """A page of plain sections, with no charts."""
+    return render_page("sections.html", title=title, data={}, sections=sections)
 
 
 @cache
