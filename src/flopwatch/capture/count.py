@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from torch.optim import Optimizer
 
 from flopwatch.capture import run_facts
+from flopwatch.capture.observation import Observation
 from flopwatch.capture.recorder import muted
 from flopwatch.capture.step import Backward, Step
 from flopwatch.capture.watch import Watch, announce_uncounted
+from flopwatch.capture.weight_free import WeightFree, current_session
 from flopwatch.report.records import Attention
 from flopwatch.report.report import Report
 
@@ -44,20 +47,25 @@ def count(
 
     Weights, buffers, gradients, optimizer state and random state are put back, also after an exception.
     """
-    with Step(model, args, kwargs, backward, optimizer) as step:
-        report = count_step(step, attention)
+    step = Step(model, args, kwargs, backward, optimizer)
+    with ExitStack() as stack:
+        if weight_free or current_session() is not None:
+            session = stack.enter_context(WeightFree(step.function, step.optimizer))
+            step.args, step.kwargs = session.adopt((step.args, step.kwargs))
+        report = count_step(stack.enter_context(step), attention, memory)
     announce_uncounted(report, strict)
     return report
 
 
-def count_step(step: Step, attention: Attention) -> Report:
+def count_step(step: Step, attention: Attention, memory: bool = False) -> Report:
     """Count a step that has been entered, in its steady state."""
     if step.needs_warm_up:
-        with muted(), watch_for(step, attention):
+        with muted(), Observation(watch_for(step, attention)):
             step()
-    with watch_for(step, attention) as watch:
+    step.state.clear_gradients()
+    with Observation(watch_for(step, attention), memory, step) as observation:
         step()
-    return watch.report()
+    return observation.report()
 
 
 def watch_for(step: Step, attention: Attention) -> Watch:

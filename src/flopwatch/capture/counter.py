@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from flopwatch.capture.observation import Observation
 from flopwatch.capture.watch import Watch, announce_uncounted
 from flopwatch.errors import FlopwatchError
 from flopwatch.report.records import Attention
@@ -33,7 +34,7 @@ class Counter:
         self._attention = attention
         self._memory = memory
         self._strict = strict
-        self._watch: Watch | None = None
+        self._watch: Observation | None = None
         self._report: Report | None = None
 
     @property
@@ -48,7 +49,7 @@ class Counter:
     def __enter__(self: C) -> C:
         if self._watch is not None:
             raise FlopwatchError("This Counter is already counting. Make a second one to count a part of the block.")
-        self._watch = self._make_watch().__enter__()
+        self._watch = Observation(self._make_watch(), self._memory).__enter__()
         return self
 
     def __exit__(

@@ -1,0 +1,1 @@
+"""Follows live tensor storage through a run, real or weight-free."""

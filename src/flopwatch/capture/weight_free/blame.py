@@ -1,0 +1,63 @@
+"""The errors of a weight-free run, which name the module and the line that could not go on."""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+import os
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+
+import torch
+from torch import nn
+
+import flopwatch
+from flopwatch.errors import FlopwatchError, InputError
+from flopwatch.torch_internals.modules import walk
+
+_LIBRARIES = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, flopwatch))
+_CURE = "Count it in a real run: leave out weight_free=True, or pass --real to the command."
+
+
+class CannotKnowError(Exception):
+    """Raised where the cause is seen. The message completes "<module> at <line> ..."."""
+
+
+def needs_values(what: str) -> CannotKnowError:
+    return CannotKnowError(
+        f"needs the values of a tensor ({what}), which a weight-free run does not have: they follow from weights, "
+        "or from an input or a buffer on the meta device"
+    )
+
+
+def blamed(cause: CannotKnowError, models: Iterable[nn.Module]) -> InputError:
+    """For a cause that is seen while the model's code is still running."""
+    return _error(str(cause), list(traceback.walk_stack(inspect.currentframe())), models)
+
+
+def explained(error: BaseException, models: Iterable[nn.Module]) -> InputError | None:
+    """For an exception of code that refuses the meta device."""
+    if isinstance(error, FlopwatchError):
+        return None
+    cause = f"does not work on the meta device ({str(error).strip().splitlines()[0].rstrip('.')})"
+    if "invalid gradient" in cause:
+        cause = "differentiates a real tensor that belongs to no module and is no argument. Make it one"
+    return _error(cause, list(traceback.walk_tb(error.__traceback__))[::-1], models)
+
+
+def _error(cause: str, frames: list[tuple[FrameType, int]], models: Iterable[nn.Module]) -> InputError:
+    """`frames` are innermost first, each with its line."""
+    owners = (frame.f_locals.get("self") for frame, _ in frames)
+    module = next((owner for owner in owners if isinstance(owner, nn.Module)), None)
+    places = [(frame.f_code.co_filename, line) for frame, line in frames]
+    file, line = next((place for place in places if not place[0].startswith(_LIBRARIES)), places[0])
+    source = linecache.getline(file, line).strip()
+    return InputError(f"{_name(module, models)} at {file}:{line} {cause}. {_CURE}" + (source and f"\n    {source}"))
+
+
+def _name(module: nn.Module | None, models: Iterable[nn.Module]) -> str:
+    if module is None:
+        return "The code"
+    path = next((path for model in models for path, member in walk(model) if member is module), "")
+    return f"Module {path!r} ({type(module).__name__})" if path else type(module).__name__

@@ -1,0 +1,201 @@
+"""Runs each operator on the meta device, whatever device its arguments are on, and follows the known values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import nn
+
+from flopwatch.capture.weight_free import choices, kernels
+from flopwatch.capture.weight_free.blame import CannotKnowError, blamed, needs_values
+from flopwatch.capture.weight_free.layouts import CPU, META, Layout, flat_tensors, mapped
+from flopwatch.capture.weight_free.memo import ForeignError, Maker, NotMetaError, maker_of, scan
+from flopwatch.capture.weight_free.shadows import Shadows
+from flopwatch.torch_internals import meta
+from flopwatch.torch_internals.dispatch import Mode, Operator, fake_mode, operator_of, wraps_other_tensors
+from flopwatch.torch_internals.meta import hidden_from_modes
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_MAX_MEMO = 50_000
+_READS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_OVERWRITES = ("aten::copy_", "aten::fill_", "aten::zero_")
+_LIKE = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
+_IGNORES_VALUES = {f"aten::{form}" for name in _LIKE for form in (f"{name}_like", f"new_{name}", f"new_{name}_strided")}
+
+
+class _Plan:
+    """How one operator is run."""
+
+    def __init__(self, operator: Operator) -> None:
+        name, function = operator.name, operator.function
+        self.is_ours = not operator.is_higher_order and not name.startswith(("profiler::", "prim::"))
+        tags = set(function.tags) if self.is_ours else set()
+        self.is_aten = name.startswith("aten::")
+        self.is_literal = name == "aten::lift_fresh"
+        self.is_copy = name == "aten::_to_copy"
+        self.takes_device = "device" in operator.argument_names
+        self.changes_layout = torch.Tag.inplace_view in tags or name in ("aten::set_", "aten::resize_")
+        self.is_view = self.is_aten and not operator.written and meta.returns_aliases(function)
+        self.is_in_place = self.is_aten and meta.returns_only_its_first_argument(function) and not self.changes_layout
+        self.is_pure = self.is_aten and not operator.written and not self.is_view
+        self.kernel = None if operator.written else kernels.KERNELS.get(name)
+        if self.kernel is None and tags & _READS_VALUES:
+            self.kernel = kernels.computed
+        self.guess = None if operator.written else choices.GUESSES.get(name)
+        self.ignores_values = name in _IGNORES_VALUES
+        self.overwrites = self.is_aten and (name in _OVERWRITES or bool(operator.out_names))
+        self.on_cpu = kernels.CPU_FUNCTIONS.get(name, operator.run)
+
+
+class Executor(Mode):
+    """It lies beneath the recorders, one of which may call `run` directly to save a second dispatch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shadows = Shadows()
+        self.models: list[nn.Module] = []
+        """They give modules their names in errors."""
+        self.saw_autocast = False
+        self._plans: dict[Operator, _Plan] = {}
+        self._memo: dict[Hashable, Maker | None] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
+        if types and wraps_other_tensors(types):
+            return NotImplemented
+        operator = operator_of(func)
+        if operator.is_composite and operator.decomposes(args):
+            with self:
+                return operator.run_decomposed(args, kwargs or {})
+        return self.run(operator, args, kwargs or {})
+
+    def run(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        plan = self._plans.get(operator)
+        if plan is None:
+            plan = self._plans[operator] = _Plan(operator)
+        # Under a fake mode torch is only working out shapes, as DTensor does on its first call.
+        if plan.is_ours and fake_mode() is None:
+            try:
+                with hidden_from_modes():
+                    if plan.is_view and type(args[0]) is torch.Tensor and args[0].is_meta:
+                        return operator.run(*args, **kwargs)
+                    try:
+                        return self._run_on_meta(plan, operator, args, kwargs)
+                    except NotMetaError:
+                        pass
+                    return self._run_on_twins(plan, operator, args, kwargs)
+            except CannotKnowError as cause:
+                raise blamed(cause, self.models) from None
+            except ForeignError:
+                pass
+        return operator.run(*args, **kwargs)
+
+    def read(self, tensor: torch.Tensor, reader: Callable[[torch.Tensor], Any], what: str) -> Any:
+        """Give a real copy of any plain tensor to code that reads memory without an operator."""
+        with hidden_from_modes(), torch.no_grad():
+            twin = self.shadows.twin_of(tensor)
+            if self.shadows.known(twin) is None:
+                raise blamed(needs_values(what), self.models)
+            return reader(self.shadows.read(twin).clone())
+
+    def _run_on_twins(self, plan: _Plan, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """Integers that are made on the CPU, or sent there, stay real: torch reads sizes and lengths from memory."""
+        shadows = self.shadows
+        if plan.is_literal:
+            return shadows.holding(args[0]) if args[0].is_floating_point() else args[0]
+        originals: dict[int, torch.Tensor] = {}
+
+        def twin_of(tensor: torch.Tensor) -> torch.Tensor:
+            if meta.handles_its_operators(tensor):
+                raise ForeignError
+            twin = shadows.twin_of(tensor)
+            originals[id(twin)] = tensor
+            return twin
+
+        twins, options = mapped(torch.device, lambda _: META, mapped(torch.Tensor, twin_of, (args, kwargs)))
+        if options.get("pin_memory"):
+            options["pin_memory"] = False
+        result = self._run_on_meta(plan, operator, twins, options)
+        if plan.is_copy and kwargs.get("device") == CPU and not result.is_floating_point() and shadows.known(result):
+            return shadows.read(result).clone()
+        return mapped(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+
+    def _run_on_meta(self, plan: _Plan, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        key: list[Hashable] = [plan, torch.get_default_dtype()]
+        tensors: list[torch.Tensor] = []
+        scan(args, key, tensors)
+        if kwargs:
+            key += kwargs
+            scan(kwargs.values(), key, tensors)
+        if not tensors and plan.takes_device and kwargs.get("device") is None:
+            kwargs = {**kwargs, "device": META}
+
+        shadows = self.shadows
+        result = NotImplemented if plan.kernel is None else plan.kernel(shadows, operator, args, kwargs)
+        if result is NotImplemented:
+            signature = tuple(key)
+            make = self._memo.get(signature)
+            if make is None:
+                result = self._run_kernel(plan, operator, args, kwargs, signature, tensors)
+            else:
+                result = args[0] if plan.is_in_place else make()
+
+        if not plan.is_pure:
+            self._follow_writes(plan, operator, args, kwargs, tensors, result)
+        elif plan.ignores_values:
+            example = Layout.of(args[0]) if "_like" in operator.name else Layout(args[0].dtype, (), (), 0)
+            if shadows.are_known(tensors[1:]):
+                shadows.derive(plan.on_cpu, (example, *args[1:]), kwargs, result)
+        elif shadows.are_known(tensors):
+            shadows.derive(plan.on_cpu, args, kwargs, result)
+        elif plan.guess is not None:
+            plan.guess(shadows, operator, args, kwargs, result)
+        return result
+
+    def _run_kernel(
+        self, plan: _Plan, operator: Operator, args: Args, kwargs: Kwargs, key: Hashable, tensors: list[torch.Tensor]
+    ) -> Any:
+        try:
+            result = operator.run(*args, **kwargs)
+        except RuntimeError as error:
+            if not isinstance(error, NotImplementedError) and not _lacks_data(error):
+                raise
+            if plan.is_pure and self.shadows.are_known(tensors):
+                return kernels.computed(self.shadows, operator, args, kwargs)
+            raise CannotKnowError(f"calls {operator.name}, which has no kernel that works from shapes alone") from None
+        if key not in self._memo and len(self._memo) < _MAX_MEMO:
+            self._memo[key] = maker_of(result, tensors) if plan.is_pure else tuple if plan.is_in_place else None
+        return result
+
+    def _follow_writes(
+        self, plan: _Plan, operator: Operator, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], result: Any
+    ) -> None:
+        shadows = self.shadows
+        if operator.name.startswith("c10d::"):  # Collectives write their arguments without saying so.
+            written = tensors
+        else:
+            written = flat_tensors([operator.argument(name, args, kwargs) for _, name in operator.written])
+        if not written or (plan.changes_layout and "resize" not in operator.name):
+            return
+        keeps_size = not plan.changes_layout and not operator.out_names
+        if plan.is_aten and keeps_size and shadows.are_known(tensors):
+            shadows.derive(plan.on_cpu, args, kwargs, result, written)
+            return
+        for tensor in written:
+            shadows.forget(tensor)
+        if plan.overwrites and all(map(_fills_its_storage, written)):
+            targets = set(map(id, written))
+            args, kwargs = mapped(torch.Tensor, lambda t: Layout.of(t) if id(t) in targets else t, (args, kwargs))
+            if shadows.are_known([tensor for tensor in tensors if id(tensor) not in targets]):
+                shadows.derive(plan.on_cpu, args, kwargs, result)
+
+
+def _fills_its_storage(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _lacks_data(error: RuntimeError) -> bool:
+    return any(words in str(error) for words in ("on meta tensors", "fake impl", "data-dependent"))

@@ -1,0 +1,203 @@
+"""A weight-free session: everything that is switched on for it, and what it adds to a report."""
+
+from __future__ import annotations
+
+import re
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from types import TracebackType
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from flopwatch.capture.module_calls import Proceed, around_module_calls
+from flopwatch.capture.nesting import tensors_of
+from flopwatch.capture.recorder import active_recorders
+from flopwatch.capture.shared import Shared
+from flopwatch.capture.state import SavedState
+from flopwatch.capture.watch import Watch, _eager
+from flopwatch.capture.weight_free import choices
+from flopwatch.capture.weight_free.attention import fusing_attention
+from flopwatch.capture.weight_free.blame import explained
+from flopwatch.capture.weight_free.executor import Executor
+from flopwatch.capture.weight_free.host import bridging_host
+from flopwatch.capture.weight_free.layouts import CPU
+from flopwatch.capture.weight_free.swap import Swap
+from flopwatch.progress import Progress
+from flopwatch.report.report import Report
+from flopwatch.torch_internals.dispatch import without_modes
+from flopwatch.torch_internals.meta import handles_its_operators, has_storage
+
+T = TypeVar("T")
+
+ONES = "Ids and masks that were given on the meta device are assumed to be all ones: no padding, no special tokens."
+AUTOCAST = (
+    "Autocast does nothing in a weight-free run, so dtypes, bytes and memory are those without it; MACs are the same. "
+    "Cast the model, as with model.to(torch.bfloat16) or --dtype bf16."
+)
+
+
+class _PerThread(threading.local):
+    session: WeightFree | None = None
+
+
+_local = _PerThread()
+
+
+def current_session() -> WeightFree | None:
+    """The innermost session that is open on this thread."""
+    return _local.session
+
+
+def _current_executor() -> Executor | None:
+    return None if _local.session is None else _local.session.executor
+
+
+def _call_module(proceed: Proceed, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if (session := _local.session) is not None:
+        args = session.before_call(module, args)
+    return proceed(module, *args, **kwargs)
+
+
+@contextmanager
+def _process_wide_changes() -> Iterator[None]:
+    with (
+        fusing_attention(lambda: _local.session is not None),
+        bridging_host(_current_executor),
+        around_module_calls(_call_module),
+    ):
+        yield
+
+
+_changes = Shared(_process_wide_changes)
+
+
+class WeightFree:
+    """In the block, this thread's operators work on shapes alone, and every tensor that they make is a meta tensor.
+
+    `models` are modules, functions that use modules, or optimizers. Until the block ends they hold meta twins of their
+    real tensors, so no other thread should use them. Any other module gets twins when it is first called.
+    Attributes, caches and random state are put back at the end. A session inside another shares its known values.
+    """
+
+    def __init__(self, *models: Any) -> None:
+        self._models = models
+        self._stack = ExitStack()
+        self._calls = 0
+
+    def __enter__(self) -> WeightFree:
+        outer = _local.session
+        self.executor: Executor = Executor() if outer is None else outer.executor
+        self._swap = Swap(self.executor.shadows)
+        with ExitStack() as stack:
+            self._progress: Progress = stack.enter_context(Progress()) if outer is None else outer._progress
+            if outer is None:
+                self._start(stack)
+            stack.callback(setattr, _local, "session", outer)
+            _local.session = self
+            stack.callback(self._swap.restore)
+            for model in self._models:
+                self._adopt_model(model)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        is_about_meta = isinstance(error, RuntimeError | ValueError | TypeError) and re.search(r"\bmeta\b", str(error))
+        clearer = explained(error, self.executor.models) if error is not None and is_about_meta else None
+        self._stack.close()
+        if clearer is not None:
+            raise clearer from error
+
+    def adopt(self, inputs: T) -> T:
+        """Inputs with meta twins for their real tensors. Containers change in place, until the block ends."""
+        shadows = self.executor.shadows
+        with self._own_work():
+            for tensor in tensors_of(inputs):
+                if _looks_like_ids(tensor) and shadows.known(tensor) is None:
+                    ones = partial(torch.ones, tensor.shape, dtype=tensor.dtype, device=CPU)
+                    shadows.derive(ones, (), {}, tensor, assumption=ONES)
+            adopted: T = self._swap.visit(inputs)
+        return adopted
+
+    def attach(self, watch: Watch) -> None:
+        """Call it just before the watch is entered."""
+        then = watch.inventory.on_stranger
+
+        def admit(module: nn.Module) -> None:  # Whoever saves or lists a module's weights must find the twins.
+            self._adopt_model(module)
+            if then is not None:
+                then(module)
+
+        watch.inventory.on_stranger = admit
+        self._adopt_model(watch.inventory.model)
+        if not active_recorders():  # Else another counter lies between the two, and has to see each call.
+            watch.recorder.execute = self.executor.run
+
+    def before_call(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if id(module) not in self._swap.seen:
+            self._adopt_model(module)
+        self._calls += 1
+        if not self._calls % 16:
+            self._progress.update("Weight-free run, module calls", self._calls)
+        # Some layers compare their input's device with their weights' before any operator runs.
+        for arg in args:
+            if type(arg) is torch.Tensor and not arg.is_meta and arg.is_floating_point():
+                return tuple(self.adopt(each) if isinstance(each, torch.Tensor) else each for each in args)
+        return args
+
+    def annotate(self, report: Report) -> Report:
+        """Say that the run was weight-free, and what it assumed."""
+        notes = list(self.executor.shadows.notes)
+        if report.active_params < report.params:
+            notes.append(choices.BALANCED)
+        if self.executor.saw_autocast:
+            notes.append(AUTOCAST)
+        run = replace(report.run, weight_free=True, notes=tuple(dict.fromkeys([*report.run.notes, *notes])))
+        return replace(report, run=run)
+
+    def _start(self, stack: ExitStack) -> None:
+        state = SavedState()
+        state.save_random_state()
+        stack.callback(state.restore)
+        stack.callback(self._finish)
+        self.executor.saw_autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+        stack.enter_context(_eager)
+        stack.enter_context(_changes)
+        stack.enter_context(self.executor)
+
+    def _finish(self) -> None:
+        self.executor.shadows.clear()
+        self.executor.models.clear()
+        if self.executor.saw_autocast:
+            self._progress.clear()
+            warnings.warn(AUTOCAST, stacklevel=6)
+
+    def _adopt_model(self, model: Any) -> None:
+        if model is None or id(model) in self._swap.seen:
+            return
+        known = set(self._swap.seen) if not isinstance(model, nn.Module) else None
+        with self._own_work():
+            self._swap.visit_callable(model)
+        if known is None:
+            self.executor.models.append(model)
+        else:
+            found = (value for key, value in self._swap.seen.items() if key not in known)
+            self.executor.models += [value for value in found if isinstance(value, nn.Module)]
+
+    @contextmanager
+    def _own_work(self) -> Iterator[None]:
+        with without_modes(), torch.inference_mode(False), torch.no_grad():
+            yield
+
+
+def _looks_like_ids(tensor: torch.Tensor) -> bool:
+    """Lengths and counts have fewer dimensions. Assuming those would make up the amount of work."""
+    is_plain = tensor.is_meta and not handles_its_operators(tensor) and has_storage(tensor)
+    return is_plain and tensor.ndim >= 2 and not tensor.is_floating_point() and tensor.is_contiguous()

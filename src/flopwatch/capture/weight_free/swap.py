@@ -1,0 +1,219 @@
+"""Puts meta twins in the place of real tensors, in modules and all that they hold, and puts everything back."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from contextlib import ExitStack
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.rnn import PackedSequence
+from torch.optim import Optimizer
+
+from flopwatch.capture.weight_free.layouts import META
+from flopwatch.capture.weight_free.shadows import Shadows
+from flopwatch.torch_internals import meta
+from flopwatch.torch_internals.modules import is_managed, own_buffers, own_parameters
+
+_DEPTH = 5
+"""How far beneath a module or an argument a cache is looked for."""
+_MAX_ITEMS = 100_000
+"""A longer container is a vocabulary or a data set."""
+_ATOMS = frozenset({int, float, bool, str, type(None), FunctionType, torch.dtype, torch.device})
+_BARE = frozenset({dict, OrderedDict, set, list})
+
+
+class Swap:
+    """A run writes meta tensors into attributes and caches, so the contents of each are saved. Use it hidden from modes."""
+
+    def __init__(self, shadows: Shadows) -> None:
+        self.seen: dict[int, Any] = {}
+        """By `id`: the modules, containers and objects that will be put back."""
+        self._shadows = shadows
+        self._twins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._empty: list[Any] = []
+        self._filled: list[tuple[Any, list[Any]]] = []
+        self._undo = ExitStack()
+
+    @property
+    def found_real_weights(self) -> bool:
+        return any(isinstance(real, nn.Parameter) for real, _ in self._twins.values())
+
+    def visit(self, value: Any, depth: int = _DEPTH) -> Any:
+        """`value`, changed in place where it can be, or else what takes its place."""
+        if isinstance(value, torch.Tensor):
+            return self._twin(value)
+        if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
+            return value._replace(data=self._twin(value.data))
+        if id(value) in self.seen:
+            return value
+        if isinstance(value, nn.Module):
+            self._visit_module(value)
+        elif isinstance(value, Optimizer):
+            self._visit_optimizer(value)
+        elif not depth:
+            pass
+        elif isinstance(value, tuple):
+            items = [item if type(item) in _ATOMS else self.visit(item, depth - 1) for item in value]
+            if any(new is not old for new, old in zip(items, value, strict=True)):
+                return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        elif isinstance(value, dict | list | set | deque):
+            if len(value) <= _MAX_ITEMS:
+                self._visit_container(value, depth - 1)
+        elif _may_hold_tensors(value):
+            self.seen[id(value)] = value
+            self._visit_container(vars(value), depth - 1)
+        return value
+
+    def visit_callable(self, function: Any, depth: int = _DEPTH) -> None:
+        """Also the modules and tensors that a function refers to, which it may use before it calls any module."""
+        if isinstance(function, functools.partial):
+            self.visit_callable(function.func, depth)
+            self.visit((function.args, function.keywords))
+        elif inspect.ismethod(function):
+            self.visit(function.__self__)
+        elif not isinstance(function, FunctionType):
+            self.visit(function)
+        elif depth:
+            for cell in function.__closure__ or ():
+                if (twin := self._referred_to(_content(cell), depth)) is not None:
+                    self._undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
+                    cell.cell_contents = twin
+            names = function.__globals__
+            for name in names.keys() & set(_names_in(function.__code__)):
+                is_sibling = getattr(names[name], "__globals__", names) is names
+                if is_sibling and (twin := self._referred_to(names[name], depth)) is not None:
+                    self._undo.callback(names.__setitem__, name, names[name])
+                    names[name] = twin
+
+    def restore(self) -> None:
+        for container in filter(None, self._empty):
+            container.clear()
+        for container, saved in reversed(self._filled):
+            now = _contents(container)
+            if len(now) != len(saved) or any(map(_differs, now, saved)):
+                _refill(container, saved)
+        self._undo.close()
+        self.__init__(self._shadows)  # type: ignore[misc]
+
+    def _referred_to(self, value: Any, depth: int) -> torch.Tensor | None:
+        """The twin of a real tensor. A container is only searched: the function may mean to leave results in it."""
+        if isinstance(value, torch.Tensor):
+            return None if value.is_meta else self._twin(value)
+        if isinstance(value, nn.Module | Optimizer | FunctionType | functools.partial) or inspect.ismethod(value):
+            self.visit_callable(value, depth - 1)
+        elif isinstance(value, list | tuple | dict) or _may_hold_tensors(value):
+            items = (
+                value
+                if isinstance(value, list | tuple)
+                else (value if isinstance(value, dict) else vars(value)).values()
+            )
+            for item in list(items):
+                if isinstance(item, nn.Module | Optimizer):
+                    self.visit(item)
+        return None
+
+    def _visit_module(self, module: nn.Module) -> None:
+        self.seen[id(module)] = module
+        parameters = own_parameters(module)
+        if isinstance(module, torch.jit.ScriptModule):
+            self._visit_script(module)
+            return
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+            self._undo.callback(setattr, module, "__class__", type(module))
+        if any(type(weight) is not nn.Parameter and is_managed(weight) for weight in parameters.values()):
+            self.seen[id(parameters)] = parameters
+        self._visit_container(vars(module), _DEPTH)
+
+    def _visit_script(self, module: torch.jit.ScriptModule) -> None:
+        for own in (own_parameters(module), own_buffers(module)):
+            for name, tensor in own.items():
+                self._undo.callback(own.__setitem__, name, tensor)
+                own[name] = self.visit(tensor)
+        for child in module.children():
+            self.visit(child)
+
+    def _visit_optimizer(self, optimizer: Optimizer) -> None:
+        self.seen[id(optimizer)] = optimizer
+        self._visit_container(vars(optimizer), _DEPTH)
+        _refill(optimizer.state, [self.visit(item) for item in _contents(optimizer.state)])
+
+    def _visit_container(self, container: Any, depth: int) -> None:
+        self.seen[id(container)] = container
+        self._filled.append((container, _contents(container)))
+        if isinstance(container, set):
+            return
+        for key, item in list(container.items() if isinstance(container, dict) else enumerate(container)):
+            kind = type(item)
+            if kind in _BARE and not item:
+                self._empty.append(item)
+            elif kind not in _ATOMS and (new := self.visit(item, depth)) is not item:
+                container[key] = new
+
+    def _twin(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The same twin for the same tensor, so that tied weights stay tied."""
+        if tensor.is_meta and not is_lazy(tensor):
+            if tensor.requires_grad and meta.has_storage(tensor) and self._shadows.contents:
+                self._shadows.forget(tensor)  # A weight that was made in the session.
+            return tensor
+        if id(tensor) not in self._twins:
+            self._twins[id(tensor)] = (tensor, self._make_twin(tensor))
+        return self._twins[id(tensor)][1]
+
+    def _make_twin(self, tensor: Any) -> torch.Tensor:
+        if is_lazy(tensor):
+            return type(tensor)(tensor.requires_grad, META, tensor.dtype)  # type: ignore[no-any-return]
+        if not meta.handles_its_operators(tensor):
+            return meta.as_leaf_like(tensor, self._shadows.twin_of(tensor))
+        if is_managed(tensor) or not hasattr(tensor, "__tensor_flatten__"):
+            return tensor  # type: ignore[no-any-return]
+        twin = meta.rewrapped(tensor, self._twin)
+        return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
+
+
+def _may_hold_tensors(value: Any) -> bool:
+    """Loggers, queues and torch's distributed state are not a model's to restore."""
+    home = str(type(value).__module__)
+    is_foreign = home.partition(".")[0] in sys.stdlib_module_names or home.startswith(("torch.", "flopwatch."))
+    is_plain = not is_foreign or home in ("types", "argparse", "collections", "__main__")
+    return is_plain and not isinstance(value, type | ModuleType) and type(getattr(value, "__dict__", None)) is dict
+
+
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _differs(now: Any, saved: Any) -> bool:
+    return now is not saved
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(contents, contents[len(contents) // 2 :], strict=False):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(contents)
+    else:
+        container.extend(contents)
+
+
+def _content(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # Not assigned yet.
+        return None
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)

@@ -1,0 +1,81 @@
+"""Meta tensors and storages: what a weight-free run and the memory tracker need of torch's private names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.utils._device
+
+storage_key: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+"""The same number for all tensors on one storage, also on the meta device, for as long as the storage lives."""
+hidden_from_modes: Callable[[], AbstractContextManager[None]] = torch._C._DisableTorchDispatch  # type: ignore[assignment]
+"""Much cheaper than `without_modes`, but tensor subclasses do not work inside it."""
+
+_NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
+
+
+def key_of_storage(storage: torch.UntypedStorage) -> int:
+    """The `storage_key` of the tensors on it."""
+    return storage._cdata  # type: ignore[no-any-return]
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor)  # type: ignore[no-any-return,attr-defined]
+
+
+def handles_its_operators(tensor: torch.Tensor) -> bool:
+    """True for DTensor, FakeTensor and the like. False for plain tensors and for subclasses that only add methods."""
+    return type(tensor).__torch_dispatch__ is not _NO_DISPATCH
+
+
+def inner_tensors(tensor: Any) -> list[torch.Tensor]:
+    """The plain tensors that hold a tensor's data: a DTensor's shard, a sparse tensor's values and indices."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [inner for part in parts if isinstance(part, torch.Tensor) for inner in inner_tensors(part)]
+    if has_storage(tensor):
+        return [tensor]
+    with hidden_from_modes(), torch.no_grad():
+        if tensor.is_sparse:
+            return [tensor._values(), tensor._indices()]
+        if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+            return [tensor.values(), tensor.crow_indices(), tensor.col_indices()]
+        if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+            return [tensor.values(), tensor.ccol_indices(), tensor.row_indices()]
+    return []
+
+
+def rewrapped(wrapper: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """A wrapper subclass like `wrapper`, around its changed inner tensors."""
+    names, context = wrapper.__tensor_flatten__()
+    parts = {name: getattr(wrapper, name) for name in names}
+    parts = {name: change(part) if isinstance(part, torch.Tensor) else part for name, part in parts.items()}
+    return type(wrapper).__tensor_unflatten__(parts, context, wrapper.shape, wrapper.stride())  # type: ignore[no-any-return]
+
+
+def as_leaf_like(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """`data` with the class, the attributes and the `requires_grad` of `original`."""
+    leaf = torch.Tensor._make_subclass(type(original), data, original.requires_grad)
+    vars(leaf).update(vars(original))
+    return leaf
+
+
+def returns_aliases(function: Any) -> bool:
+    """Whether the schema says that a result is, or is a view of, an argument."""
+    return any(result.alias_info is not None for result in function._schema.returns)
+
+
+def returns_only_its_first_argument(function: Any) -> bool:
+    schema = function._schema
+    if len(schema.returns) != 1 or not schema.arguments:
+        return False
+    first, result = schema.arguments[0].alias_info, schema.returns[0].alias_info
+    return first is not None and result is not None and first.is_write and first.before_set == result.before_set
+
+
+def note_factory_functions() -> None:
+    """`with torch.device(...)` lists torch's factories on first use, which must not be while one is replaced."""
+    torch.utils._device._device_constructors()
