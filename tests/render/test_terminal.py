@@ -173,6 +173,15 @@ def test_top_limits_the_operators_and_sums_up_the_rest():
     assert cells(printed(stack(), top=1), "(2 others)")[:4] == ["(2 others)", "5", "0", "4.00 kFLOPs"]
 
 
+def test_operators_that_cost_nothing_are_not_among_the_top():
+    report = flat({"fc": 1})
+
+    text = str(replace(report, rows=(*report.rows, Row("fc", "forward", "aten::view", calls=7))))
+
+    assert "aten::view" not in text
+    assert cells(text, "(1 other)")[1] == "7"
+
+
 def test_a_negative_limit_is_refused():
     with pytest.raises(InputError, match="depth must be 0 or more"):
         printed(stack(), depth=-1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import re
 from collections.abc import Sequence
 
@@ -10,8 +9,8 @@ from flopwatch.render.document import Block, Cell, Section, Table, as_text
 
 # An underscore inside a word starts no emphasis, so names such as q_proj stay as they are typed.
 _MARKUP = re.compile(r"[\\`*\[\]|#]|(?<![^\W_])_|_(?![^\W_])")
-# Not every dialect honours a backslash before these.
-_ENTITIES = str.maketrans({"$": "&#36;", "~": "&#126;"})
+# Not every dialect honours a backslash before these. No tag starts with a digit, so <0.1% can stay.
+_ENTITY = re.compile(r"[&$~]|[<>](?![0-9]+\.[0-9]%)")
 
 
 def markdown_of(sections: Sequence[Section]) -> str:
@@ -38,9 +37,9 @@ def _cell(cell: Cell) -> str:
     words = _escaped(text.strip())
     if tone == "alert" and words:
         words = f"**{words}**"
-    indent = "&nbsp;&nbsp;" * (len(text) - len(text.lstrip()))
+    indent = "&ensp;" * (len(text) - len(text.lstrip()))
     return indent + words + (f" ({_escaped(aside)})" if aside else "")
 
 
 def _escaped(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", html.escape(text, quote=False)).translate(_ENTITIES)
+    return _ENTITY.sub(lambda found: f"&#{ord(found[0])};", _MARKUP.sub(r"\\\g<0>", text))

@@ -31,6 +31,15 @@ class Totals:
     def flops(self) -> int:
         return 2 * self.macs + self.other_flops
 
+    @property
+    def weight(self) -> tuple[float, int, int, int]:
+        """For ranking: time where there is any, then FLOPs, parameters and bytes."""
+        return self.seconds or 0.0, self.flops, self.params, self.bytes
+
+    @property
+    def is_idle(self) -> bool:
+        return not any((*self.weight, self.tied_params, self.uncounted_calls, self.communicated_bytes))
+
     def add_row(self, row: Row) -> None:
         self._add_work(row)
         if row.uncounted is not None:
@@ -79,4 +88,4 @@ def phase_totals(report: Report) -> dict[str, Totals]:
 def operator_totals(report: Report) -> dict[str, Totals]:
     """Slowest first where operators were timed, else most FLOPs first."""
     groups = grouped(report.rows, lambda row: row.op)
-    return dict(sorted(groups.items(), key=lambda item: (-(item[1].seconds or 0), -item[1].flops, -item[1].bytes)))
+    return dict(sorted(groups.items(), key=lambda item: item[1].weight, reverse=True))

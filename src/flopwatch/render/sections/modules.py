@@ -9,7 +9,7 @@ from flopwatch.render import units
 from flopwatch.render.document import Cell, Section, Table, Text
 from flopwatch.render.folding import fold_repeats
 from flopwatch.render.sections.columns import TIME_COLUMNS, modules_are_timed, totals_table
-from flopwatch.render.sections.outline import Entry, Outline, outline, weight
+from flopwatch.render.sections.outline import Entry, Outline, outline
 from flopwatch.render.totals import grouped
 from flopwatch.render.tree import Node, walk
 from flopwatch.report.report import Report
@@ -70,7 +70,7 @@ def _label(entry: Entry) -> Text:
 def _main_operator(own: Node) -> str:
     """Tells a reader that the own work of an attention block, say, is the attention itself."""
     operators = grouped((row for row in own.rows if row.flops or row.bytes), lambda row: row.op)
-    return max(operators, key=lambda op: weight(operators[op]), default="").removeprefix("aten::")
+    return max(operators, key=lambda op: operators[op].weight, default="").removeprefix("aten::")
 
 
 def _has_gap(entry: Entry) -> bool:

@@ -17,11 +17,12 @@ def operators(report: Report, whole: Totals, top: int | None) -> Section | None:
     # Where operators were not timed, some rows hold nothing but a module's or a phase's time.
     ranked = [(op, each) for op, each in operator_totals(report).items() if timed or each.calls or each.flops]
     top = _OPERATORS if top is None else top
-    if not ranked or not top:
+    shown = [(op, each) for op, each in ranked if not each.is_idle][:top]
+    if not shown:
         return None
-    shown, rest = ranked[:top], ranked[top:]
-    if rest:
-        shown.append((f"({units.plural(len(rest), 'other')})", sum_of(totals for _, totals in rest)))
+    names = {op for op, _ in shown}
+    if rest := [each for op, each in ranked if op not in names]:
+        shown.append((f"({units.plural(len(rest), 'other')})", sum_of(rest)))
 
     columns: tuple[str, ...] = ("Calls", "MACs", "FLOPs", "% FLOPs", "Bytes")
     if timed:
@@ -29,7 +30,7 @@ def operators(report: Report, whole: Totals, top: int | None) -> Section | None:
     else:
         table = totals_table("Operator", shown, whole, columns, optional=("MACs",))
     blocks: list[Block] = [table]
-    if OVERHEAD in dict(shown):
+    if OVERHEAD in names:
         blocks.append(Text(summary.OVERHEAD_MEANING, "faint"))
     return Section(f"Top operators by {'time' if timed else 'FLOPs'}", blocks)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from flopwatch.render.totals import Totals, sum_of
+from flopwatch.render.totals import sum_of
 from flopwatch.render.tree import Node
 
 _MOST_ROWS = 45
@@ -47,12 +47,12 @@ class Outline:
             stack.extend((indent + 1, level + 1, name, child) for name, child in reversed(named))
 
     def children_of(self, node: Node) -> list[Node]:
-        children = [child for child in node.children if not _is_idle(child.totals) or not (self.brief or child.is_own)]
+        children = [child for child in node.children if not child.totals.is_idle or not (self.brief or child.is_own)]
         if all(child.is_own for child in children):
             return []
         if not self.brief or len(children) <= _MOST_SIBLINGS:
             return children
-        ranked = sorted(children, key=lambda child: weight(child.totals), reverse=True)
+        ranked = sorted(children, key=lambda child: child.totals.weight, reverse=True)
         rest = set(ranked[_MOST_SIBLINGS - 1 :])
         others = Node(f"({len(rest):,} smaller rows)", "", totals=sum_of(child.totals for child in rest))
         return [*(child for child in children if child not in rest), others]
@@ -71,11 +71,3 @@ def outline(root: Node, depth: int | None) -> Outline:
             break
         best = deeper
     return best
-
-
-def weight(totals: Totals) -> tuple[float, int, int, int]:
-    return totals.seconds or 0.0, totals.flops, totals.params, totals.bytes
-
-
-def _is_idle(totals: Totals) -> bool:
-    return not any((*weight(totals), totals.tied_params, totals.uncounted_calls, totals.communicated_bytes))
