@@ -161,6 +161,17 @@ def test_repeated_blocks_take_one_row_for_all_of_them():
     assert cells(text, "head")[2] == "tied"
 
 
+@pytest.mark.parametrize(("seconds", "shown"), [(0.00001, False), (0.01, True)])
+def test_a_module_that_does_no_work_shows_if_its_time_matters(seconds, shown):
+    report = everything()
+    modules = (*report.modules, ModuleRecord("dropout", "Dropout", 1))
+    rows = (*report.rows, Row("dropout", "forward", OVERHEAD, calls=0, seconds=seconds))
+
+    text = str(replace(report, modules=modules, rows=rows))
+
+    assert ("Dropout" in text, "Hidden: minor modules" in text) == (shown, not shown)
+
+
 def test_depth_limits_the_tree_and_says_so():
     text = printed(stack(), depth=1)
 

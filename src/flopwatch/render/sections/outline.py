@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from flopwatch.render.tree import Node
 
 _MOST_ROWS = 45
 _MOST_SIBLINGS = 24
+_INVISIBLE_SHARE = 0.0005
 
 
 class Entry(NamedTuple):
@@ -47,7 +48,7 @@ class Outline:
             stack.extend((indent + 1, level + 1, name, child) for name, child in reversed(named))
 
     def children_of(self, node: Node) -> list[Node]:
-        children = [child for child in node.children if not child.totals.is_idle or not (self.brief or child.is_own)]
+        children = [child for child in node.children if not self._leaves_out(child)]
         if all(child.is_own for child in children):
             return []
         if not self.brief or len(children) <= _MOST_SIBLINGS:
@@ -56,6 +57,13 @@ class Outline:
         rest = set(ranked[_MOST_SIBLINGS - 1 :])
         others = Node(f"({len(rest):,} smaller rows)", "", totals=sum_of(child.totals for child in rest))
         return [*(child for child in children if child not in rest), others]
+
+    def _leaves_out(self, node: Node) -> bool:
+        if not self.brief:
+            return node.is_own and node.totals.is_idle
+        # In a timed run, even a container that does no work takes a few microseconds.
+        is_quick = (node.totals.seconds or 0) <= _INVISIBLE_SHARE * (self.root.totals.seconds or 0)
+        return is_quick and replace(node.totals, seconds=None).is_idle
 
 
 def outline(root: Node, depth: int | None) -> Outline:
