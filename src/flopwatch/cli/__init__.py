@@ -67,7 +67,11 @@ def _dispatch(arguments: list[str]) -> int:
     command = importlib.import_module(f"flopwatch.cli.{name}")
     parser = _Parser(f"flopwatch {name}", command.__doc__)
     command.add_arguments(parser)
-    options = parser.parse_args(arguments[1:])
+    if parser.get_default("extra_args") is None:
+        options = parser.parse_args(arguments[1:])
+    else:  # The command hands unknown flags on to the user's code.
+        options, leftovers = parser.parse_known_args(arguments[1:])
+        options.extra_args = leftovers
     # A script under `flopwatch run` keeps its own output, warnings included.
     with _one_line_warnings(UncountedWarning if name == "run" else Warning):
         status: int = command.run(options)

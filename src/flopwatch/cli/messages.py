@@ -16,7 +16,7 @@ def say(text: str) -> None:
 
 @contextmanager
 def working(task: str) -> Iterator[None]:
-    """Tells someone at a terminal what is slow, and keeps what the model prints out of the results."""
+    """Tells someone at a terminal what has begun, and keeps what the model prints out of the results."""
     if sys.stderr.isatty():
         say(f"{task} ...")
     with redirect_stdout(sys.stderr):

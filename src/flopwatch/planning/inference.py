@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from types import MethodType
 from typing import Any
@@ -12,7 +11,8 @@ from typing import Any
 import torch
 
 from flopwatch.capture.count import count
-from flopwatch.capture.step import Step, module_of, split_arguments
+from flopwatch.capture.step import Step, split_arguments
+from flopwatch.capture.weight_free import WeightFree
 from flopwatch.errors import InputError
 from flopwatch.report.records import Attention
 from flopwatch.report.report import Report
@@ -64,15 +64,15 @@ def decode(
 
     `report.run.cache_bytes` is the size of the cache before the step. The options are those of `flopwatch.count`.
     """
-    from flopwatch.capture.weight_free import WeightFree
-
     prompt = _prompt(model, args, kwargs)
     ids_name = "decoder_input_ids" if "decoder_input_ids" in prompt else "input_ids"
     if ids_name not in prompt:
         raise InputError("A decode step continues a prompt of token ids. Pass them as input_ids.")
     ids = prompt[ids_name]
-    # An idle Step puts back what the prefill changes.
-    with Step(model), WeightFree(module_of(model)) if weight_free else nullcontext(), torch.no_grad():
+    # Either context puts back what the prefill changes.
+    with WeightFree(model) if weight_free else Step(model) as context, torch.no_grad():
+        if isinstance(context, WeightFree):
+            prompt = context.adopt(prompt)
         output = model(**prompt)
         cache = _cache_in(output, model)
         cache_bytes = _size_of(cache)

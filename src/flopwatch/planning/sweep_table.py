@@ -17,7 +17,6 @@ from flopwatch.render.console import text_of
 from flopwatch.render.document import Block, Fact, Section, Table, Text
 from flopwatch.render.layout import Layout
 from flopwatch.render.markdown import markdown_of
-from flopwatch.render.notebook import html_of
 from flopwatch.render.spreadsheet import csv_text
 from flopwatch.report.report import Report
 
@@ -69,6 +68,8 @@ class SweepTable:
         return [Section(summary.title(first), blocks)]
 
     def save(self, file: str) -> None:
+        from flopwatch.render.html import sections_page  # Jinja2 is slow to load.
+
         first = next(iter(self.reports.values()))
         document = {"format": "flopwatch-sweep", "version": 1, "facts": self._facts(first), "rows": self.rows}
         writers: dict[str, Callable[[], str]] = {
@@ -76,7 +77,7 @@ class SweepTable:
             ".csv": lambda: csv_text([self.rows[0], *(row.values() for row in self.rows)]),
             ".md": lambda: markdown_of(self.sections()),
             ".txt": lambda: text_of(self.sections(), Layout()) + "\n",
-            ".html": lambda: lambda: f'<!doctype html>\n<meta charset="utf-8">\n{html_of(self.sections())}\n',
+            ".html": lambda: sections_page(summary.title(first), [self.sections()[0]._replace(title="By length")]),
         }
         write_text(file, writers[Path(file).suffix.lower()]())
 

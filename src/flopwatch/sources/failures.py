@@ -25,7 +25,7 @@ def summary_of(error: BaseException) -> str:
     """An exception's message, cut to fit in a line or two."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     # TorchScript puts a traceback first.
-    text = lines[-1] if lines and "TorchScript" in lines[0] else " ".join(lines)
+    text = lines[-1].removeprefix("RuntimeError: ") if lines and "TorchScript" in lines[0] else " ".join(lines)
     if isinstance(error, KeyError) or not text:
         text = f"{type(error).__name__} {text}".strip()
     return text.rstrip(".") if len(text) <= 240 else f"{text[:240]} [...]"

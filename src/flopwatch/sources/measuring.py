@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -13,7 +15,7 @@ from flopwatch.report.report import Report
 from flopwatch.sources.checkpointing import enable_checkpointing
 from flopwatch.sources.failures import failing_module, is_misfit, is_own_fault, summary_of
 from flopwatch.sources.notes import with_notes
-from flopwatch.sources.resolve import inputs_for, load_target
+from flopwatch.sources.resolve import LIBRARIES, inputs_for, load_target
 from flopwatch.sources.target import Inputs, Request, Target
 from flopwatch.sources.tensors import shape_text
 
@@ -21,6 +23,22 @@ Measure = Callable[[Target, Inputs], Report]
 
 
 def measure_target(name: str, request: Request, measure: Measure) -> Report:
+    with _without_log_warnings() if name.partition(":")[0] in LIBRARIES else nullcontext():
+        return _measure_target(name, request, measure)
+
+
+@contextmanager
+def _without_log_warnings() -> Iterator[None]:
+    """A library's advice on loading and running its models is not for someone who only named one."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def _measure_target(name: str, request: Request, measure: Measure) -> Report:
     target = load_target(name, request)
     notes = [*target.notes, enable_checkpointing(target.model)] if request.checkpointing else [*target.notes]
     inputs = inputs_for(target, request)
@@ -32,8 +50,9 @@ def measure_target(name: str, request: Request, measure: Measure) -> Report:
         if _needs_two_samples(error, target, request):
             report = measure_target(name, replace(request, batch=2), measure)
             return with_notes(report, "The batch is 2, since this model's batch norm cannot train on one sample.")
-        if _is_bad_input(error, target, request):
-            raise InputError(_explanation(error, name, target, inputs, request)) from error
+        cause = _with_its_message(error, target, inputs)
+        if _is_bad_input(cause, target, request):
+            raise InputError(_explanation(cause, name, target, inputs, request)) from error
         raise
     run = replace(report.run, model=name, samples=inputs.samples or report.run.samples)
     return with_notes(replace(report, run=replace(run, tokens=run.tokens or inputs.tokens)), *notes, *inputs.notes)
@@ -42,6 +61,17 @@ def measure_target(name: str, request: Request, measure: Measure) -> Report:
 def _needs_two_samples(error: Exception, target: Target, request: Request) -> bool:
     is_default = not target.users_code and not request.inputs and request.batch is None
     return is_default and "more than 1 value per channel" in str(error)
+
+
+def _with_its_message(error: Exception, target: Target, inputs: Inputs) -> Exception:
+    """TorchScript loses the message of an error that passed through the counter. A plain call shows it."""
+    if str(error).rstrip().endswith("RuntimeError:"):
+        try:
+            with torch.no_grad():
+                target.model(*inputs.args, **inputs.kwargs)
+        except Exception as plain:
+            return plain
+    return error
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from flopwatch.capture.nesting import tensors_of
+from flopwatch.capture.weight_free import WeightFree
 from flopwatch.errors import InputError
 from flopwatch.sources.hf.fields import first_field, section
 from flopwatch.sources.hf.media import image_shape, noise
@@ -31,7 +31,7 @@ def add_image(model: Any, kwargs: dict[str, Any], request: Request, may_lengthen
     given = {name: value for name, value in kwargs.items() if name.startswith(("pixel_", "image_"))}
     layouts = [given] if given else _layouts(model, len(ids), request)
     for image in layouts:
-        if count := _feature_count(model, image, request) // len(ids):
+        if count := _feature_count(model, image) // len(ids):
             break
     else:
         return [] if given else ["Only text is counted: no image could be made that fits the model's vision tower."]
@@ -66,24 +66,20 @@ def _layouts(model: Any, batch: int, request: Request) -> Iterator[dict[str, tor
         grid = {"image_grid_thw": torch.tensor([[1, _FREE_SIDE_PATCHES, _FREE_SIDE_PATCHES]] * batch)}
         for patch_shape in ((width,), (channels, patch, patch)):
             yield {"pixel_values": noise(model, (batch * _FREE_SIDE_PATCHES**2, *patch_shape), request), **grid}
-    sizes = {"image_sizes": torch.tensor([sides] * batch)} if "image_sizes" in parameters else {}
     for tiles in ((), *((count,) for count in range(1, _MOST_TILES + 1))):
-        yield {"pixel_values": noise(model, (batch, *tiles, channels, *sides), request), **sizes}
+        pixels = {"pixel_values": noise(model, (batch, *tiles, channels, *sides), request)}
+        yield pixels
+        if "image_sizes" in parameters:
+            yield {**pixels, "image_sizes": torch.tensor([sides] * batch)}
 
 
-def _feature_count(model: Any, image: dict[str, torch.Tensor], request: Request) -> int:
+def _feature_count(model: Any, image: dict[str, torch.Tensor]) -> int:
     """Asks the model, since each architecture pools and merges in its own way. 0 if it refuses this layout."""
-    from flopwatch.capture.weight_free import WeightFree
-
     owner = model if hasattr(model, "get_image_features") else model.base_model
     try:
-        with torch.no_grad(), WeightFree(model) if request.weight_free else nullcontext():
-            output = owner.get_image_features(**{name: _for(model, tensor, request) for name, tensor in image.items()})
+        with torch.no_grad(), WeightFree(model) as session:
+            output = owner.get_image_features(**session.adopt(dict(image)))
     except Exception:
         return 0
     features = first_field(output, "pooler_output")
     return sum(part.shape[:-1].numel() for part in tensors_of(output if features is None else features))
-
-
-def _for(model: Any, tensor: torch.Tensor, request: Request) -> torch.Tensor:
-    return tensor if request.weight_free else tensor.to(model.device)
