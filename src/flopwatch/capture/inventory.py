@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from flopwatch.capture.nesting import tensors_of
 from flopwatch.report import paths
 from flopwatch.report.records import ModuleRecord
 from flopwatch.torch_internals import modules as internals
@@ -53,10 +54,10 @@ class Inventory:
         self._add(stranger, path)
         return path
 
-    def add_inlined(self, path: str, type_name: str, weights: Iterable[torch.Tensor] = ()) -> None:
+    def add_inlined(self, path: str, type_name: str, weights: Iterable[Any] = ()) -> None:
         """A module that lives on only as a name in an exported or frozen graph."""
         self._inlined_types[path] = type_name
-        self._inlined_weights[path] = list(weights)
+        self._inlined_weights[path] = list(tensors_of(list(weights)))
 
     def owner_of(self, parameter: torch.Tensor) -> str | None:
         if self._owners is None:

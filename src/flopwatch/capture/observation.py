@@ -1,10 +1,11 @@
-"""A watch with what `count` and `Counter` add to it: a weight-free session, and memory."""
+"""A watch with what `count` and `Counter` add to it: a weight-free session, memory, active parameters."""
 
 from __future__ import annotations
 
 from contextlib import ExitStack
 from dataclasses import replace
 
+from flopwatch.capture.experts import with_active_params
 from flopwatch.capture.memory.tracker import MemoryTracker
 from flopwatch.capture.step import Step
 from flopwatch.capture.watch import Watch
@@ -39,7 +40,7 @@ class Observation:
 
     def report(self) -> Report:
         """What has been seen so far."""
-        report = self._watch.report()
+        report = with_active_params(self._watch.report(), self._watch)
         if self._tracker is not None:
             report = replace(report, memory=self._tracker.memory())
         return report if self._session is None else self._session.annotate(report)

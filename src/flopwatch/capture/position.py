@@ -68,13 +68,13 @@ class Position:
         """The number of open module calls."""
         return len(self._local.thread.frames)
 
-    def now(self) -> Place:
+    def now(self, op: str = "") -> Place:
         thread = self._local.thread
         node = current_node()
         if node is None:
             thread.next_node = next_node_number()
             return thread.here
-        return self._in_backward(thread, node)
+        return self._in_backward(thread, node, op)
 
     def enter(self, module: nn.Module) -> None:
         """Each `enter` needs its `leave`, also after an exception."""
@@ -125,7 +125,7 @@ class Position:
 
         return run
 
-    def _in_backward(self, thread: _Thread, node: autograd.Node) -> Place:
+    def _in_backward(self, thread: _Thread, node: autograd.Node, op: str) -> Place:
         name = node.name()
         frames = thread.frames
         inside_forward = bool(frames) and frames[0][2] == NO_BACKWARD
@@ -149,7 +149,7 @@ class Position:
             thread.claim(thread.next_node, path)
             thread.move_to(thread.here)
 
-        if called_by_node or is_second_run or autograd.is_reentrant_checkpoint(name):
+        if called_by_node or is_second_run or autograd.is_recomputing(name, op):
             return path, "recompute"
         if inside_forward:
             return path, "forward"

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
+
+from torch import strided
 
 from flopwatch.capture import facts
 from flopwatch.capture.describe import blurred, call_of, extend_key
 from flopwatch.capture.position import Place, Position
+from flopwatch.capture.unfused_attention import ATTENTION, PRODUCTS, UnfusedAttention
 from flopwatch.report.records import Attention
 from flopwatch.rules import table
 from flopwatch.rules.call import Call
@@ -34,15 +37,18 @@ _MAX_KEYS = 10_000
 class _Plan:
     """How one recorder treats one operator."""
 
-    __slots__ = ("find_facts", "is_builtin", "is_work", "may_decompose", "operator", "view")
+    __slots__ = ("find_facts", "is_builtin", "is_product", "is_work", "may_decompose", "operator", "view")
 
     def __init__(self, operator: Operator, recorder: Recorder) -> None:
         rule = table.find(operator.name)
         self.operator = operator
         self.is_work = not operator.name.startswith(_NOT_WORK)
         self.is_builtin = rule is not None and rule.is_builtin
-        self.may_decompose = operator.is_composite and (rule is None or rule.is_builtin)
-        self.find_facts = facts.finder_for(operator, rule, recorder.attention)
+        self.is_product = operator.name in facts.SPARSE_PRODUCTS
+        self.may_decompose = operator.is_composite and (rule is None or rule.is_builtin) and self.is_work
+        self.find_facts = facts.finder_for(operator, rule, recorder.attention) if self.is_work else None
+        if recorder.attention == "masked" and operator.name in PRODUCTS:
+            self.find_facts = recorder.unfused_attention.facts_of_product
         self.view = recorder.add(Call(operator.name, outputs=())) if rule is not None and rule.is_view else None
 
 
@@ -56,6 +62,7 @@ class Recorder(Mode):
         self.calls: list[Call] = []
         self.tally: dict[Entry, int] = {}
         self.muted = 0
+        self.unfused_attention = UnfusedAttention()
         self.before_write: Callable[[Operator, Args, Kwargs], None] | None = None
         """Told before an operator writes into one of its arguments."""
         self.execute: Callable[[Operator, Args, Kwargs], Any] | None = None
@@ -77,7 +84,7 @@ class Recorder(Mode):
             plan = self._plans[id(func)] = _Plan(operator_of(func), self)
         operator = plan.operator
         if plan.may_decompose and operator.decomposes(args):
-            with self:
+            with self, attention_call(args, kwargs) if operator is ATTENTION else nullcontext():
                 return operator.run_decomposed(args, kwargs)
         if operator.written and self.before_write is not None:
             self.before_write(operator, args, kwargs)
@@ -90,7 +97,7 @@ class Recorder(Mode):
         index = plan.view
         if index is None:
             index = self._index_of(plan, args, kwargs, result)
-        entry = (self.position.now(), index)
+        entry = (self.position.now(operator.name), index)
         self.tally[entry] = self.tally.get(entry, 0) + 1
         if self.after_call is not None:
             self.after_call(entry, args, kwargs, result)
@@ -116,9 +123,12 @@ class Recorder(Mode):
             if kwargs:
                 extend_key(parts, kwargs.items())
             found: facts.Facts = {}
-            if plan.find_facts is not None:
+            find_facts = plan.find_facts
+            if plan.is_product and args[1].layout is not strided:
+                find_facts = facts.sparse_product
+            if find_facts is not None:
                 with muted():
-                    found = plan.find_facts(plan.operator, args, kwargs, result)
+                    found = find_facts(plan.operator, args, kwargs, result)
                 parts += found.items()
             key = tuple(parts)
             index = self._by_key.get(key)
@@ -156,3 +166,12 @@ def muted() -> Iterator[None]:
     finally:
         for recorder in recorders:
             recorder.muted -= 1
+
+
+@contextmanager
+def attention_call(args: Args, kwargs: Kwargs) -> Iterator[None]:
+    """Tells this thread's recorders that the operators in the block are one scaled_dot_product_attention."""
+    with ExitStack() as stack:
+        for recorder in active_recorders():
+            stack.enter_context(recorder.unfused_attention.during(args, kwargs))
+        yield

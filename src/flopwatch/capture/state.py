@@ -100,10 +100,10 @@ class SavedState:
         with without_modes():
             for layout in self._layouts.values():
                 _restore_layout(*layout)
+            self._undo.close()
             for parameter, data in self._data:
                 if parameter.data_ptr() != data.data_ptr():
                     parameter.data = data
-            self._undo.close()
             for leaf, gradient in self._gradients.values():
                 leaf.grad = gradient
         self.__init__()  # type: ignore[misc]
@@ -116,7 +116,10 @@ class SavedState:
             if parameter is None or id(parameter) in self._gradients:
                 continue
             self.parameters.append(parameter)
-            self._gradients[id(parameter)] = (parameter, parameter.grad if parameter.is_leaf else None)
+            gradient = parameter.grad if parameter.is_leaf else None
+            self._gradients[id(parameter)] = (parameter, gradient)
+            if gradient is not None:
+                parameter.grad = None
             if type(parameter) is nn.Parameter and parameter.layout is torch.strided and not is_managed(parameter):
                 self._data.append((parameter, parameter.data))
         for buffer in buffers.values():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,6 +12,8 @@ import torch
 from torch import nn
 
 from flopwatch.capture import run_facts
+from flopwatch.capture.bypasses import watching_attention_calls, watching_bypasses
+from flopwatch.capture.graphs import GRAPH_MODULES, Graphs
 from flopwatch.capture.inventory import Inventory
 from flopwatch.capture.module_calls import Proceed, around_module_calls, following_optimizers
 from flopwatch.capture.position import Position
@@ -24,7 +27,18 @@ from flopwatch.torch_internals.compiler import running_eagerly
 from flopwatch.torch_internals.dispatch import is_active
 
 _eager = Shared(running_eagerly)
+_bypasses = Shared(watching_bypasses)
+_attention_calls = Shared(watching_attention_calls)
 _COMPILED_BACKWARD = "its forward pass ran compiled, before counting began; run both passes inside the Counter"
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        # Autograd numbers its nodes per thread, so a backward on a device's own thread would confuse them.
+        self.runs_backward = Shared(lambda: torch.autograd.set_multithreading_enabled(False))
+
+
+_this_thread = _ThisThread()
 
 
 class Watch:
@@ -39,13 +53,16 @@ class Watch:
         self.position = Position(self.inventory)
         self.recorder = Recorder(self.position, attention)
         self.run = Run(attention=attention, tf32=run_facts.tf32_uses(), torch_version=str(torch.__version__))
+        self._graphs: Graphs | None = None
         self._stack = ExitStack()
 
     def __enter__(self) -> Watch:
         with ExitStack() as stack:
             stack.enter_context(_eager)
-            # Autograd numbers its nodes per thread, so a backward on a device's own thread would confuse them.
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(_bypasses)
+            if self.run.attention == "masked":
+                stack.enter_context(_attention_calls)
+            stack.enter_context(_this_thread.runs_backward)
             stack.enter_context(around_module_calls(self._call_module))
             stack.enter_context(following_optimizers(self.position, lambda: is_active(self.recorder)))
             stack.enter_context(self.recorder)
@@ -57,12 +74,17 @@ class Watch:
 
     def report(self) -> Report:
         """What has been seen so far."""
-        rows = rows_of(self.recorder, self.inventory)
+        rows = self._rows()
         if self.position.saw_compiled_backward:
             rows.append(Row("", "backward", "torch.compile::backward", uncounted=_COMPILED_BACKWARD))
         modules = self.inventory.records({row.module for row in rows})
-        run = run_facts.with_model(replace(self.run, model=self.run.model or modules[0].type), self.inventory.main)
-        return Report(rows=tuple(rows), modules=modules, run=run)
+        notes = [*self.run.notes, *(call.facts["note"] for call in self.recorder.calls if "note" in call.facts)]
+        notes += self._graphs.notes if self._graphs else []
+        run = replace(self.run, model=self.run.model or modules[0].type, notes=tuple(dict.fromkeys(notes)))
+        return Report(rows=tuple(rows), modules=modules, run=run_facts.with_model(run, self.inventory.main))
+
+    def _rows(self) -> list[Row]:
+        return rows_of(self.recorder, self.inventory)
 
     def _call_module(self, proceed: Proceed, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not is_active(self.recorder):
@@ -71,7 +93,11 @@ class Watch:
             self.run = run_facts.with_inputs(self.run, args, kwargs)
         self.position.enter(module)
         try:
-            return proceed(module, *args, **kwargs)
+            if not isinstance(module, GRAPH_MODULES):
+                return proceed(module, *args, **kwargs)
+            self._graphs = self._graphs or Graphs(self.position, self.recorder)
+            with self._graphs.marked(module):
+                return proceed(module, *args, **kwargs)
         finally:
             self.position.leave()
 

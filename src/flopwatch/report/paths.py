@@ -4,6 +4,9 @@ from __future__ import annotations
 
 _OWN = "(own)"
 
+WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+"""What torch.compile, checkpoint_wrapper and FSDP call the module that they wrap. Paths leave these out."""
+
 
 def join(parent: str, name: str) -> str:
     return f"{parent}.{name}" if parent and name else parent or name
@@ -29,3 +32,7 @@ def own_name(path: str) -> str:
 def owner_named(name: str) -> str | None:
     """The inverse of `own_name`; None for any other name."""
     return name.removesuffix(_OWN).removesuffix(" ") if name.endswith(_OWN) else None
+
+
+def without_wrappers(path: str) -> str:
+    return ".".join(name for name in path.split(".") if name not in WRAPPED)

@@ -121,6 +121,8 @@ class Report:
             return self._select_modules(path, path, lambda other: paths.is_within(other, path))
         if (owner := paths.owner_named(path)) in known and owner is not None:
             return self._select_modules(path, owner, lambda other: other == owner)
+        if (unwrapped := paths.without_wrappers(path)) != path:
+            return self.module(unwrapped)
         if paths.is_within(self.root, path):
             return self
         hint = did_you_mean(path, known) or " The names are those of named_modules()."

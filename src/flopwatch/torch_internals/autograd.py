@@ -24,8 +24,9 @@ def node_number(node: Node) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
 
 
-def is_reentrant_checkpoint(node_name: str) -> bool:
-    return node_name == "CheckpointFunctionBackward"
+def is_recomputing(node_name: str, op: str) -> bool:
+    """A reentrant checkpoint, or the gates that a oneDNN LSTM computes again in a backward with create_graph."""
+    return node_name == "CheckpointFunctionBackward" or (node_name == "MkldnnRnnLayerBackward0" and op == "aten::addmm")
 
 
 def is_compiled_backward(node_name: str) -> bool:

@@ -131,8 +131,11 @@ class Operator:
             torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False),
             torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
         ):
-            # Not `decompose`, which prefers Python decompositions that round differently.
-            return self.function._op_dk(_COMPOSITE, *args, **kwargs)
+            return self.run_composite(args, kwargs)
+
+    def run_composite(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Not `decompose`, which prefers Python decompositions that round differently."""
+        return self.function._op_dk(_COMPOSITE, *args, **kwargs)
 
     def registered_formula(self) -> Callable[..., int] | None:
         """The formula given to `torch.utils.flop_counter.register_flop_formula`, if any."""
@@ -145,6 +148,16 @@ class Operator:
             return bool(torch._C._dispatch_has_kernel_for_dispatch_key(self.function.name(), key))  # type: ignore[arg-type]
         except (RuntimeError, TypeError):  # Not a dispatcher operator: prim::device, a higher-order operator.
             return False
+
+
+@contextmanager
+def overriding_autograd(operator: Operator, kernel: Callable[..., Any], backends: tuple[str, ...]) -> Iterator[None]:
+    """Process-wide: `kernel` runs in place of a composite operator, above autograd. Others' kernels stay."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for backend in backends:
+            if not operator._has_kernel(f"Autograd{backend}"):
+                library.impl(operator.function, kernel, f"Autograd{backend}")
+        yield
 
 
 def _backend(tensor: torch.Tensor) -> str:

@@ -10,7 +10,7 @@ from torch import nn
 
 from flopwatch.report import paths
 
-_WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+_EXPORT_GUARDS = "_guards_fn"
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
@@ -28,9 +28,9 @@ def walk(root: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
         if children := module._modules:
             content = "module" if isinstance(module, _DATA_PARALLEL) else None
             pending += [
-                (path if name in _WRAPPED or name == content else paths.join(path, name), child)
+                (path if name in paths.WRAPPED or name == content else paths.join(path, name), child)
                 for name, child in reversed(list(children.items()))
-                if child is not None
+                if child is not None and name != _EXPORT_GUARDS
             ]
     return found
 

@@ -30,7 +30,7 @@ def scaled_product(call: Call) -> Cost:
 
 
 @builtin(
-    "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2",
+    "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2 transformers::grouped_mm_fallback",
     formula="M·K·N MACs, over the rows, depth or columns that the offsets cover",
 )
 def grouped_product(call: Call) -> Cost:
@@ -45,6 +45,13 @@ def grouped_product(call: Call) -> Cost:
     else:
         columns = min(call.facts.get("last_offset", columns), columns)
     return contraction(call, left, rows * depth * columns * _values_per_element(left), rows * columns)
+
+
+@builtin("transformers::grouped_mm_fallback_backward", formula="twice the forward's MACs")
+def grouped_product_backward(call: Call) -> Cost:
+    x, weight = call.args[:2]
+    rows = min(call.facts.get("last_offset", x.shape[0]), x.shape[0])
+    return contraction(call, x, 2 * rows * x.shape[1] * weight.shape[2], x.numel + weight.numel)
 
 
 @builtin("_weight_int8pack_mm", formula="M·K·N MACs in the activations' dtype, and 1 FLOP per output element")

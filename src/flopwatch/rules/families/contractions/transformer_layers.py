@@ -30,7 +30,7 @@ def encoder_layer(call: Call) -> list[Part]:
         return Part(Cost(macs=macs, other_flops=other_flops, bytes=moved), module=module)
 
     attention = _attention(call, x, x, width, heads)
-    residuals_and_activation = 2 * x.numel + tokens * hidden * WEIGHTS["gelu" if uses_gelu else "relu"]
+    residuals_and_activation = 2 * x.numel + tokens * hidden * (WEIGHTS["gelu"] if uses_gelu else 1)
     return [
         Part(Cost(other_flops=residuals_and_activation, bytes=2 * x.nbytes)),
         part("self_attn", attention.macs, attention.other_flops, call.args[3:7]),

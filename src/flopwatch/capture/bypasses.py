@@ -1,0 +1,73 @@
+"""Work that a dispatch mode does not see by itself: control flow, Triton launches, the mask of unfused attention."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from flopwatch.capture.describe import plain
+from flopwatch.capture.recorder import active_recorders, attention_call, muted
+from flopwatch.capture.shared import replaced
+from flopwatch.capture.unfused_attention import ATTENTION
+from flopwatch.rules.call import Call
+from flopwatch.torch_internals.control_flow import IN_PYTHON
+from flopwatch.torch_internals.dispatch import overriding_autograd
+
+Method = Callable[..., Any]
+
+
+@contextmanager
+def watching_bypasses() -> Iterator[None]:
+    """Process-wide, and of no effect on a thread that has no recorder."""
+    with ExitStack() as stack:
+        for operator_class, in_python in IN_PYTHON.items():
+            stack.enter_context(replaced(operator_class, "__call__", partial(_as_python, in_python)))
+        for kernel_class in _triton_kernel_classes():
+            stack.enter_context(replaced(kernel_class, "run", _recording_launches))
+        yield
+
+
+@contextmanager
+def watching_attention_calls() -> Iterator[None]:
+    """Process-wide. Outside inference mode, attention is taken apart before any mode sees it."""
+
+    def attention(*args: Any, **kwargs: Any) -> Any:
+        with attention_call(args, kwargs):
+            return ATTENTION.run_composite(args, kwargs)
+
+    with overriding_autograd(ATTENTION, attention, ("CPU", "CUDA", "XPU", "MPS", "Meta")):
+        yield
+
+
+def _as_python(in_python: Method, as_operator: Method) -> Method:
+    def __call__(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return in_python(*args, **kwargs) if active_recorders() else as_operator(operator, *args, **kwargs)
+
+    return __call__
+
+
+def _triton_kernel_classes() -> Iterator[type]:
+    """Where Triton is installed, torch's compiler has imported it."""
+    if "triton.runtime.jit" in sys.modules:
+        yield sys.modules["triton.runtime.jit"].JITFunction
+        if "triton.runtime.interpreter" in sys.modules or os.environ.get("TRITON_INTERPRET") == "1":
+            yield importlib.import_module("triton.runtime.interpreter").InterpretedFunction
+
+
+def _recording_launches(launch: Method) -> Method:
+    def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        recorders = active_recorders()
+        with muted():  # The interpreter copies its arguments with ordinary operators.
+            result = launch(kernel, *args, **kwargs)
+        if recorders and not kwargs.get("warmup"):
+            named = {name: plain(value) for name, value in kwargs.items() if name not in ("grid", "warmup")}
+            for recorder in recorders:
+                recorder.record(Call(f"triton::{kernel.fn.__name__}", plain(args), named, outputs=()))
+        return result
+
+    return run

@@ -1,0 +1,164 @@
+"""Finds mixtures of experts in what ran, and the parameters that one token meets in them.
+
+A router is a call that picks among E scores. Its experts lie near its module, and work after it: a container of E like
+modules, or weights that stack E matrices. How many a token meets follows from their MACs, or else from the call's k.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from flopwatch.capture.watch import Watch
+from flopwatch.report import paths
+from flopwatch.report.report import Report
+from flopwatch.rules.call import Call
+from flopwatch.torch_internals.modules import own_parameters, walk
+
+_DIMENSION_AT = {"aten::topk": 2, "aten::argmax": 1, "aten::max": 1, "aten::sort": 1}
+_LEVELS = 3
+"""A router is the block that holds the experts, its child, or its grandchild."""
+
+
+@dataclass
+class _Router:
+    path: str
+    op: str
+    options: int
+    k: int | None
+    picks: int = 0
+    tokens: int = 0
+    """Over all picks."""
+
+
+class _Experts(NamedTuple):
+    weights: list[tuple[str, torch.Tensor]]
+    workers: set[str]
+    """The modules in which the weights are multiplied."""
+
+
+def with_active_params(report: Report, watch: Watch) -> Report:
+    routers = _routers(watch)
+    if not routers:
+        return report
+    search = _Search(report, watch)
+    idle: dict[str, int] = defaultdict(int)
+    settled: set[int] = set()
+    for router in routers:
+        weights, share = search.routed_by(router)
+        size = resting = 0
+        for path, weight in weights:
+            if id(weight) not in settled:
+                settled.add(id(weight))
+                # Rounding the running sum keeps the total exact where one expert's share is no whole number.
+                size += weight.numel()
+                idle[path] += int(size * (1 - share)) - resting
+                resting = int(size * (1 - share))
+    modules = (
+        module._replace(active_params=max(module.params - idle[module.path], 0)) if module.path in idle else module
+        for module in report.modules
+    )
+    return replace(report, modules=tuple(modules))
+
+
+def _routers(watch: Watch) -> list[_Router]:
+    picks = {index: call for index, call in enumerate(watch.recorder.calls) if _picks_along_rows(call)}
+    routers: dict[tuple[object, ...], _Router] = {}
+    for ((path, phase), index), times in list(watch.recorder.tally.items()) if picks else ():
+        if phase == "forward" and (call := picks.get(index)) is not None:
+            scores = call.args[0]
+            key = (watch.inventory.final_path(path), call.op, scores.shape[-1], _k(call))
+            router = routers.setdefault(key, _Router(*key))
+            router.picks += times
+            router.tokens += times * scores.numel // router.options
+    return sorted(routers.values(), key=lambda router: router.k is None)
+
+
+def _k(call: Call) -> int | None:
+    return call.args[1] if call.op == "aten::topk" else None
+
+
+def _picks_along_rows(call: Call) -> bool:
+    if call.op not in _DIMENSION_AT or not call.args:
+        return False
+    scores, dim = call.args[0], call.arg(_DIMENSION_AT[call.op], "dim", -1 if call.op == "aten::sort" else None)
+    return "float" in scores.dtype and dim in (-1, scores.ndim - 1) and scores.numel > 1 and scores.shape[-1] > 1
+
+
+class _Search:
+    def __init__(self, report: Report, watch: Watch) -> None:
+        self._modules = {watch.inventory.final_path(path): module for path, module in watch.inventory.members}
+        self._calls = {module.path: module.calls for module in report.modules}
+        self._first_run: dict[tuple[str, str], int] = {}
+        self._products: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        """By module: when each of its matrix products first ran, and its MACs."""
+        for time, row in enumerate(report.rows):
+            if row.phase == "forward":
+                self._first_run.setdefault((row.module, row.op), time)
+                if row.macs:
+                    self._products[row.module].append((time, row.macs))
+
+    def routed_by(self, router: _Router) -> tuple[list[tuple[str, torch.Tensor]], Fraction]:
+        """The weights of the router's experts, and the share of them that a token meets."""
+        scope = router.path
+        for _ in range(_LEVELS):
+            groups = list(self._experts_in(scope, router))
+            weights = [weight for group in groups for weight in group.weights]
+            if weights:
+                taken = self._taken(router, _Experts(weights, set().union(*(group.workers for group in groups))))
+                if taken.denominator != 1 or not 0 < taken < router.options:
+                    taken = Fraction(router.k or max(round(taken), 1))
+                return (weights, taken / router.options) if taken < router.options else ([], Fraction(1))
+            if not scope:
+                break
+            scope = paths.parent_of(scope)
+        return [], Fraction(1)
+
+    def _experts_in(self, scope: str, router: _Router) -> Iterator[_Experts]:
+        count, picked = router.options, self._first_run.get((router.path, router.op), 0)
+        members = walk(self._modules[scope], scope) if scope in self._modules else []
+        for path, module in members:
+            own = [(path, weight) for weight in own_parameters(module).values() if weight is not None]
+            children = list(module.children())
+            is_like = len(children) == count and len(set(map(type, children))) == 1
+            if is_like and not (path != router.path and paths.is_within(router.path, path)):
+                inside = [member for member in walk(module, path) if member[1] is not module]
+                times = [time for inner, _ in inside for time, _ in self._products.get(inner, ())]
+                if times and min(times) > picked:
+                    weights = [(inner, weight) for inner, part in inside for weight in part.parameters(recurse=False)]
+                    yield _Experts(weights, {inner for inner, _ in inside})
+            elif isinstance(module, nn.ParameterList) and len(own) == count:
+                if self._macs_after(paths.parent_of(path), picked):
+                    yield _Experts(own, {paths.parent_of(path)})
+            elif self._macs_after(path, picked) and (path, "aten::convolution") not in self._first_run:
+                yield self._stacked(path, own, router, picked)
+
+    def _stacked(self, path: str, own: list[tuple[str, torch.Tensor]], router: _Router, picked: int) -> _Experts:
+        stacked = [(path, weight) for _, weight in own if weight.ndim > 1 and len(weight) == router.options]
+        if any(weight.ndim > 2 for _, weight in stacked):
+            # Beside stacked matrices, a plain one is their biases, or else the router's own weight.
+            holds_router = self._products[path][0][0] < picked
+            return _Experts([entry for entry in stacked if entry[1].ndim > 2 or not holds_router], {path})
+        # Matrices that are joined end to end look like any other, so only their MACs can tell.
+        joined = _Experts(
+            [entry for entry in own if entry[1].ndim == 2 and len(entry[1]) % router.options == 0], {path}
+        )
+        return joined if joined.weights and self._taken(router, joined) == router.k else _Experts([], set())
+
+    def _taken(self, router: _Router, experts: _Experts) -> Fraction:
+        """The experts that a token met, if each entry of their matrices was used once."""
+        picked = self._first_run.get((router.path, router.op), 0)
+        macs = sum(self._macs_after(path, picked) for path in experts.workers)
+        dimensions = max(weight.ndim for _, weight in experts.weights)
+        entries = sum(weight.numel() for _, weight in experts.weights if weight.ndim == dimensions)
+        tokens = Fraction(router.tokens * (self._calls.get(router.path) or router.picks), router.picks)
+        return macs * router.options / (tokens * max(entries, 1))
+
+    def _macs_after(self, path: str, picked: int) -> int:
+        return sum(macs for time, macs in self._products.get(path, ()) if time > picked)

@@ -1,0 +1,122 @@
+"""Copies a TorchScript module's graph with its submodules inlined, and a mark wherever the module changes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from flopwatch.report import paths
+from flopwatch.torch_internals.frozen_names import FrozenNames, hierarchy_of
+from flopwatch.torch_internals.marks import MARK, UNSEEN, InlinedModule
+
+# `optimize_for_inference` makes these nodes, which call oneDNN past the dispatcher.
+_BYPASSING = re.compile(r"prim::(mkldnn_|MKLDNN)|mkldnn_prepacked::")
+
+
+def marked_forward(module: Any) -> tuple[Callable[..., Any], list[InlinedModule]] | None:
+    """A function to call in place of `module.forward`, and the modules that freezing has dissolved."""
+    compiled = module._c
+    if not compiled._has_method("forward"):
+        return None
+    graph = _inline(compiled, "forward", "")
+    dissolved = _mark_frozen(graph) if not compiled.hasattr("training") else []
+    function = torch._C._create_function_from_graph("forward", graph)
+    parameters = compiled._get_method("forward").schema.arguments[1:]
+    original = module.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        rest = parameters[len(args) :]
+        if kwargs.keys() - {each.name for each in rest} or not all(
+            each.name in kwargs or each.has_default_value() for each in rest
+        ):
+            return original(*args, **kwargs)  # For its error message.
+        # From its second call the JIT would fuse and reorder operators.
+        with torch.jit.optimized_execution(False):
+            return function(compiled, *args, *(kwargs.get(each.name, each.default_value) for each in rest))
+
+    return forward, dissolved
+
+
+def _inline(compiled: Any, method: str, path: str) -> Any:
+    graph = compiled._get_method(method).graph.copy()
+    for node in list(_nodes(graph)):
+        if node.kind() != "prim::CallMethod":
+            continue
+        names = _attribute_chain(node.inputsAt(0), next(graph.inputs()))
+        callee = compiled
+        for name in names or ():
+            callee = callee.getattr(name)
+        if (
+            names is None
+            or not isinstance(callee, torch._C.ScriptModule)
+            or "Interface" in node.inputsAt(0).type().kind()
+        ):
+            continue
+        callee_path = paths.join(path, ".".join(names))
+        with graph.insert_point_guard(node):
+            _insert(graph, MARK, callee_path, bool(names))
+            results = graph.insertGraph(_inline(callee, node.s("name"), callee_path), list(node.inputs()))
+            _insert(graph, MARK, path, False)
+        for old, new in zip(node.outputs(), results, strict=True):
+            old.replaceAllUsesWith(new)
+        node.destroy()
+    return graph
+
+
+def _mark_frozen(graph: Any) -> list[InlinedModule]:
+    nodes = [node for node in _nodes(graph) if node.kind() != MARK]
+    names = FrozenNames(nodes)
+    modules = {"": InlinedModule("", "", [])}
+    seen_weights = set()
+    current = ""
+    for node in nodes:
+        kind = node.kind()
+        if kind.startswith("prim::") and not _BYPASSING.match(kind):
+            continue
+        path = names.path_of(node)
+        types = hierarchy_of(node)
+        weights = modules.setdefault(path, InlinedModule(path, types[-1][1] if types else "", [])).weights
+        for value in _constant_weights(node):
+            if value.unique() not in seen_weights:
+                seen_weights.add(value.unique())
+                weights.append(value.toIValue())
+        with graph.insert_point_guard(node):
+            _insert(graph, MARK, path, path != current and not paths.is_within(current, path))
+            if _BYPASSING.match(kind):
+                _insert(graph, UNSEEN, kind)
+        current = path
+    return list(modules.values())
+
+
+def _constant_weights(node: Any) -> Iterator[Any]:
+    for value in node.inputs():
+        if value.node().kind() == "prim::Constant":
+            constant = value.toIValue()
+            is_list = isinstance(constant, list) and constant and isinstance(constant[0], torch.Tensor)
+            if is_list or (isinstance(constant, torch.Tensor) and constant.ndim):
+                yield value
+
+
+def _nodes(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _nodes(inner)
+
+
+def _attribute_chain(value: Any, root: Any) -> list[str] | None:
+    """The names that lead from `self` to a value; None if it comes from anywhere else."""
+    names: list[str] = []
+    while value.unique() != root.unique():
+        if value.node().kind() != "prim::GetAttr":
+            return None
+        names.insert(0, value.node().s("name"))
+        value = value.node().input()
+    return names
+
+
+def _insert(graph: Any, op: str, *constants: Any) -> None:
+    graph.insertNode(graph.create(op, [graph.insertConstant(constant) for constant in constants], 0))
