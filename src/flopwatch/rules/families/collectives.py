@@ -1,0 +1,150 @@
+"""Communication between ranks.
+
+A collective's payload is the whole tensor that it is about, before scattering or after gathering, as NCCL's benchmarks
+give it. What crosses a link depends on the algorithm, and so do the additions of a reduction, which are left out.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from flopwatch.report.cost import Cost
+from flopwatch.rules.call import Call, CannotPriceError, Part, TensorSpec, tensors_in
+from flopwatch.rules.table import builtin
+
+_FUNCTIONAL = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
+
+
+def _in(namespace: str, names: str) -> str:
+    return " ".join(f"{namespace}::{name}" for name in names.split())
+
+
+def _functional(names: str) -> str:
+    return " ".join(_in(namespace, names) for namespace in _FUNCTIONAL)
+
+
+def _size(argument: Any) -> int:
+    """The bytes of a tensor, or of nested lists of them."""
+    if not isinstance(argument, TensorSpec | tuple):
+        raise CannotPriceError("the trace does not record the shapes in its list of tensors")
+    return sum(tensor.numel * tensor.itemsize for tensor in tensors_in((argument,)))
+
+
+def _moving(payload: int, local_bytes: int) -> Part:
+    return Part(Cost(bytes=local_bytes), communicated_bytes=payload)
+
+
+@builtin(
+    _in("c10d", "allreduce_ allreduce_coalesced_ reduce_"),
+    _functional("all_reduce all_reduce_ all_reduce_coalesced all_reduce_coalesced_ all_to_all_single"),
+    _in("symm_mem", "one_shot_all_reduce one_shot_all_reduce_out one_shot_all_reduce_copy"),
+    _in("symm_mem", "one_shot_all_reduce_copy_out two_shot_all_reduce_ two_shot_all_reduce_out multimem_all_reduce_"),
+    _in("symm_mem", "multimem_one_shot_all_reduce multimem_one_shot_all_reduce_out multimem_one_shot_reduce_out"),
+    _in("symm_mem", "tile_reduce multi_root_tile_reduce nvshmem_all_to_all nccl_all_to_all_nd"),
+    "_dtensor::shard_dim_alltoall",
+    formula="No FLOPs. The payload is this rank's tensor, which is read and written once.",
+)
+def exchange(call: Call) -> Part:
+    payload = _size(call.args[0])
+    return _moving(payload, 2 * payload)
+
+
+@builtin(
+    _in("c10d", "broadcast_ send recv_ recv_any_source_"),
+    _functional("broadcast broadcast_ isend irecv batch_p2p_ops"),
+    _in("symm_mem", "nvshmem_broadcast nvshmem_get nvshmem_put nvshmem_put_with_signal"),
+    _in("symm_mem", "nccl_get nccl_put nccl_put_signal nccl_put_with_signal"),
+    formula="No FLOPs. The payload is the tensor, which is either read or written.",
+)
+def transfer(call: Call) -> Part:
+    payload = _size(call.args[3 if call.op.endswith("batch_p2p_ops") else 0])
+    return _moving(payload, payload)
+
+
+@builtin(
+    _in("c10d", "allgather_ _allgather_base_ allgather_coalesced_ allgather_into_tensor_coalesced_"),
+    _in("c10d", "reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_"),
+    _in("c10d", "gather_ gather_into_tensor_ scatter_ alltoall_ alltoall_base_"),
+    formula="No FLOPs. The payload is the larger of this rank's input and output.",
+)
+def from_input_to_output(call: Call) -> Part:
+    sizes = [_size(argument) for argument in call.args[:2]]
+    return _moving(max(sizes), sum(sizes))
+
+
+@builtin(
+    _functional("all_gather_into_tensor all_gather_into_tensor_out all_gather_into_tensor_coalesced"),
+    formula="No FLOPs. The payload is the gathered tensor.",
+)
+def all_gather(call: Call) -> Part:
+    shard = _size(call.args[0])
+    whole = shard * _group_size(call)
+    return _moving(whole, shard + whole)
+
+
+@builtin(
+    _functional("reduce_scatter_tensor reduce_scatter_tensor_out reduce_scatter_tensor_coalesced"),
+    formula="No FLOPs. The payload is the tensor before it is scattered.",
+)
+def reduce_scatter(call: Call) -> Part:
+    whole = _size(call.args[0])
+    return _moving(whole, whole + whole // _group_size(call))
+
+
+@builtin(
+    _in("symm_mem", "_low_contention_all_gather _low_contention_reduce_scatter multimem_all_gather_out"),
+    _in("symm_mem", "_low_contention_all_gather_ce_multicast _low_contention_all_gather_ce_multicast_out"),
+    _in("symm_mem", "reduce_scatter_out"),
+    formula="No FLOPs. The payload is the larger of this rank's input and output.",
+)
+def from_input_to_result(call: Call) -> Part:
+    sizes = [_size(call.args[0]), _size(_results(call))]
+    return _moving(max(sizes), sum(sizes))
+
+
+@builtin(
+    _in("symm_mem", "fused_all_gather_matmul fused_all_gather_scaled_matmul"),
+    formula="The products of the gathered tensor with each matrix. The payload is the gathered tensor.",
+)
+def all_gather_matmul(call: Call) -> Part:
+    shard, products = call.args[0], _results(call)[1]
+    rows = math.prod(products[0].shape[:-1])
+    macs = sum(product.numel for product in products) * shard.shape[-1]
+    return Part(Cost(macs=macs), communicated_bytes=rows * shard.shape[-1] * shard.itemsize)
+
+
+@builtin(
+    _in("symm_mem", "fused_matmul_reduce_scatter fused_scaled_matmul_reduce_scatter"),
+    formula="The product of the two matrices. The payload is that product, before it is scattered.",
+)
+def matmul_reduce_scatter(call: Call) -> Part:
+    left, right = call.args[:2]
+    elements = math.prod(left.shape[:-1]) * right.shape[-1]
+    return Part(Cost(macs=elements * left.shape[-1]), communicated_bytes=elements * _results(call)[0].itemsize)
+
+
+@builtin(
+    _in("c10d", "barrier monitored_barrier_ check_for_nan"),
+    _functional("wait_tensor _wrap_tensor_autograd"),
+    _in("symm_mem", "_barrier _rendezvous get_remote_tensors memset32_ stream_write_value32_"),
+    _in("symm_mem", "nccl_wait_for_signal nccl_wait_signal nvshmem_wait_for_signal"),
+    formula="Free: ranks wait for each other, or for a collective that was counted when it began.",
+    is_view=True,
+)
+def waiting(call: Call) -> Cost:
+    return Cost(bytes=0)
+
+
+def _group_size(call: Call) -> int:
+    """The first integer argument, in every functional all-gather and reduce-scatter."""
+    for argument in call.args:
+        if type(argument) is int:
+            return argument
+    raise CannotPriceError("the trace does not record the size of its group")
+
+
+def _results(call: Call) -> tuple[Any, ...]:
+    if call.outputs is None:
+        raise CannotPriceError("the trace does not record the size of its result")
+    return call.outputs
