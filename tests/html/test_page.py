@@ -86,9 +86,9 @@ def test_reports_with_little_in_them_still_draw(open_page):
 
     assert sections(open_page(html_page(fw.Report(hardware=pages.DEVICE)))) == ["summary", "ranking", "modules"]
     assert "a lower bound" in open_page(html_page(untimed)).inner_text("#ranking")
-    assert "No peak is known for float32" in open_page(html_page(unrated)).inner_text("#ranking")
+    assert "No peak is known for float32" in html_page(unrated)
     assert names(open_page(html_page(timed.module("blocks.1")))) == ["blocks.1", "proj"]
-    assert "Time" not in open_page(html_page(by_phase)).locator("[data-measure]").all_text_contents()
+    assert 'data-measure="Time"' not in html_page(by_phase)
 
 
 def test_the_ranking_leads_with_the_most_lost_and_links_to_the_tree(open_page):

@@ -33,6 +33,7 @@ def html_page(report: Report) -> str:
     }
     phases = phase_totals(report)
     phase_columns = ("MACs", "FLOPs", "% FLOPs", "Bytes", *(TIME_COLUMNS if report.timing else ()))
+    phase_table = totals_table("Phase", phases.items(), tree.totals, phase_columns, ("MACs", "% FLOPs", "Bytes"))
     present = {column.label for column in modules.columns if column.whole}
     return render_page(
         "report.html",
@@ -45,7 +46,7 @@ def html_page(report: Report) -> str:
         units=units,
         charts=charts,
         uncounted=overview.uncounted(report),
-        phases=totals_table("Phase", phases.items(), tree.totals, phase_columns) if len(phases) > 1 else None,
+        phases=phase_table if len(phases) > 1 else None,
         phase_names=list(phases),
         limits=roofline.roofline(report, top=0),
         ranking=_ranking(held) if held else [],

@@ -54,9 +54,11 @@ class Plot:
 
 
 def log_axis(title: str, values: Iterable[float], label: Callable[[float], str]) -> Axis:
-    """Whole decades around the values, which must be above 0, with a little room at both ends."""
+    """Around the values, which must be above 0, with a tick at each power of ten and at least two of them."""
     exponents = [math.log10(value) for value in values]
-    low, high = math.floor(min(exponents) - 0.1), math.ceil(max(exponents) + 0.1)
-    stride = math.ceil((high - low + 1) / _MOST_TICKS)
-    ticks = [(float(10**power), label(10**power)) for power in range(low, high + 1, stride)]
+    low, high = min(exponents) - 0.3, max(exponents) + 0.3
+    if high - low < 2:
+        low, high = math.floor(low), math.ceil(high)
+    powers = range(math.ceil(low), math.floor(high) + 1)
+    ticks = [(float(10**power), label(10**power)) for power in powers[:: math.ceil(len(powers) / _MOST_TICKS)]]
     return Axis(title, 10.0**low, 10.0**high, ticks, log=True)

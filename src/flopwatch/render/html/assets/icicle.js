@@ -107,7 +107,7 @@ class Icicle {
     block.button = button(
       { class: `${node.kind} series-${tint}`, style: place, tabindex: -1, "aria-label": `${fullName(node)}, ${figure}` },
       () => this.zoom(node === this.top ? node.parent : node),
-      block.width > 26 && element("span", {}, node.name.replace(/^aten::/, "")),
+      block.width > (node.kind === "bundle" ? 80 : 26) && element("span", {}, node.name.replace(/^aten::/, "")),
       block.width > 7 * (node.name.length + figure.length) + 16 && element("small", {}, figure),
     );
     for (const type of ["pointerenter", "focus"]) block.button.addEventListener(type, () => this.describe(node));
