@@ -18,13 +18,21 @@ COMPILED_ENTRY: tuple[Any, str] = (eval_frame, "_callback_from_stance")
 # About 0.1 ms: longer than the host takes to launch one kernel between two events.
 _HEAD_START_CYCLES = 200_000
 
+_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def unseen_by_compiler(function: F) -> F:
-    """Dynamo will not take a call of this function for a frame to compile. It still compiles what the function calls."""
+    """Dynamo will never compile this function as a frame of its own. It still compiles what the function calls."""
     eval_frame.skip_code(function.__code__)
     return function
+
+
+@unseen_by_compiler
+def is_in_compiled_function() -> bool:
+    """True between the graphs of a compiled function, where dynamo would take up any new frame."""
+    return _frame_callback() is not None
 
 
 def give_host_a_head_start(device: torch.device) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
 Mark = Any
 
@@ -94,3 +95,9 @@ def clock_for(device: torch.device | str | None = None) -> Clock:
     except (RuntimeError, NotImplementedError):
         return SynchronizingClock(device)
     return clock
+
+
+def clock_of(model: nn.Module | None) -> Clock:
+    """The clock for the device that holds the weights."""
+    weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
+    return clock_for(None if weight is None else weight.device)

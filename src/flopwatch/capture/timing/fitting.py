@@ -21,6 +21,7 @@ from flopwatch.report.report import Report
 
 ALL_OPERATORS = "(all operators)"
 """The `op` of rows that hold a module's whole time, where operators have none of their own."""
+AS_COMPILED = "Compiled code was timed as compiled and counted eagerly, so its parts have counts but no times."
 
 K = TypeVar("K", bound=Hashable)
 RowKey = tuple[str, ...]

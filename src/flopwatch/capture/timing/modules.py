@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -75,28 +75,17 @@ class ModuleTimer:
             self._position.leave()
 
 
-class CompiledCodeSensor:
-    """Notices whether compiled code runs inside `with sensor:`. A decorated function shows on no module."""
+def noticing_compiled_code(on_entry: Callable[[], None]) -> AbstractContextManager[None]:
+    """Calls `on_entry` whenever this thread is about to run compiled code. A decorated function shows on no module."""
+    thread = threading.get_ident()
 
-    def __init__(self) -> None:
-        self.saw_compiled_code = False
-        self._stack = ExitStack()
-
-    def __enter__(self) -> CompiledCodeSensor:
-        self._stack.enter_context(replaced(*COMPILED_ENTRY, self._noticing))
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._stack.close()
-
-    def _noticing(self, plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        thread = threading.get_ident()
-
+    def wrap(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
         @unseen_by_compiler
         def choose_callback(callback: Any) -> Any:
-            chosen = plain(callback)
-            if callback and chosen is not None and threading.get_ident() == thread:
-                self.saw_compiled_code = True
-            return chosen
+            if callback and plain(callback) is not None and threading.get_ident() == thread:
+                on_entry()
+            return plain(callback)
 
         return choose_callback
+
+    return replaced(*COMPILED_ENTRY, wrap)

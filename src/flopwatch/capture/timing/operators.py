@@ -40,20 +40,14 @@ class TimedRecorder(Recorder):
     def __init__(self, position: TimedPosition, attention: Attention, tolls: Tolls) -> None:
         super().__init__(position, attention)
         self.stopwatch = position.stopwatch
+        self.execute = self._run_timed
+        self.after_call = lambda entry, *_: self._charge(entry)
         self._tolls = tolls
         self.before_run: Callable[[], None] | None = None
         """Untimed work before each operator."""
         self._handlers = 0
         self._unclaimed: list[Lap] = []
         """Laps whose entry is not known yet."""
-
-    def start(self) -> None:
-        """Call this once the other users of `execute` and `after_call` have set theirs."""
-        if self.execute != self._run_timed:
-            self._their_execute, self.execute = self.execute, self._run_timed
-        if self.after_call != self._claim:
-            self._their_after_call, self.after_call = self.after_call, self._claim
-        self.stopwatch.skip()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
         if self.muted:  # Declared work: all of its time goes to the entry that follows.
@@ -78,18 +72,12 @@ class TimedRecorder(Recorder):
         self.stopwatch.skip()
 
     def _run_timed(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-        execute, stopwatch = self._their_execute, self.stopwatch
         if self.before_run is not None:
             self.before_run()
-        stopwatch.skip()
-        result = operator.run(*args, **kwargs) if execute is None else execute(operator, args, kwargs)
-        self._unclaimed.append(stopwatch.lap(self._tolls.calling_operator))
+        self.stopwatch.skip()
+        result = operator.run(*args, **kwargs)
+        self._unclaimed.append(self.stopwatch.lap(self._tolls.calling_operator))
         return result
-
-    def _claim(self, entry: Entry, args: Args, kwargs: Kwargs, result: Any) -> None:
-        self._charge(entry)
-        if self._their_after_call is not None:
-            self._their_after_call(entry, args, kwargs, result)
 
     def _charge(self, key: Entry | Place) -> None:
         for lap in self._unclaimed:
@@ -114,7 +102,7 @@ class TimedWatch(Watch):
         super().__enter__()
         self._timing.enter_context(following_backward(self.position, lambda: is_active(self.recorder)))
         self._is_running = True
-        self.recorder.start()
+        self.position.stopwatch.skip()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -129,17 +117,16 @@ class TimedWatch(Watch):
         if self._is_running:
             self.position.end_lap()
         report = super().report()
-        rows = (*self.timed_rows(), *(row for row in report.rows if row.op == "torch.compile::backward"))
         method = (
-            f"One pass, in {self.position.stopwatch.clock.name}, timed while it was counted. "
-            "The counter's own work is left out, but small operators still read slow."
+            f"One pass, in {self.position.stopwatch.clock.name}, timed while it was counted, and so run eagerly. "
+            "The counter's own work is left out, but a step of small operators still reads slow."
         )
-        timing = Timing(method=method, repeats=(sum(row.seconds or 0.0 for row in rows),))
+        timing = Timing(method=method, repeats=(sum(row.seconds or 0.0 for row in report.rows),))
         if self._is_running:
             self.position.stopwatch.skip()
-        return replace(report, rows=rows, timing=timing)
+        return replace(report, timing=timing)
 
-    def timed_rows(self) -> list[Row]:
+    def _rows(self) -> list[Row]:
         operators = rows_of(self.recorder, self.inventory, self.position.stopwatch.seconds())
         return operators + [overhead_row(*item) for item in self.position.seconds_by_place().items()]
 
@@ -160,8 +147,8 @@ def _measured_tolls() -> Tolls:
                 tensor.add(tensor)
             plain = time.perf_counter() - start
             position = TimedPosition(Inventory(None), Stopwatch(Clock()))
-            with TimedRecorder(position, "dense", Tolls()) as recorder:
-                recorder.start()
+            with TimedRecorder(position, "dense", Tolls()):
+                position.stopwatch.skip()
                 for _ in range(calls):
                     tensor.add(tensor)
             seconds = position.stopwatch.seconds()

@@ -15,9 +15,10 @@ from flopwatch.capture.position import Place
 from flopwatch.capture.step import Step
 from flopwatch.capture.timing import fitting
 from flopwatch.capture.timing.clock import EventClock, clock_for
-from flopwatch.capture.timing.modules import CompiledCodeSensor, ModuleTimer
+from flopwatch.capture.timing.modules import ModuleTimer, noticing_compiled_code
 from flopwatch.capture.timing.operators import TimedWatch
 from flopwatch.capture.timing.repeats import Effort, repeat
+from flopwatch.capture.timing.rewind import Rewind
 from flopwatch.capture.watch import Watch
 from flopwatch.progress import Progress
 from flopwatch.report.records import Timing
@@ -46,27 +47,29 @@ class RepeatedStep(Step):
 class Passes:
     """Times a step that has been entered and counted."""
 
-    def __init__(self, step: RepeatedStep, counted: Report, progress: Progress) -> None:
+    def __init__(self, step: RepeatedStep, counted: Report, rewind: Rewind, progress: Progress) -> None:
         self._step = step
         self._counted = counted
         self._progress = progress
         self._clock = clock_for(counted.run.device)
         self._notes: list[str] = []
+        self._is_compiled = False
         # Many updates on one batch, with a made-up loss, would drive the weights to NaN.
         groups = step.optimizer.param_groups if step.optimizer is not None else []
-        self._weights = [(weight, weight.detach().clone()) for group in groups for weight in group["params"]]
+        rewind.keep_values(weight for group in groups for weight in group["params"])
+        self._rewind = rewind
         step.is_timed = True
 
     def timed_report(self, warmup: int | None, repeats: int | None) -> Report:
-        with CompiledCodeSensor() as sensor:
+        with noticing_compiled_code(self._note_compiled_code):
             self._repeat("Warming up", self._time_step, _WARM_UP if warmup is None else Effort.exactly(warmup))
             steps = self._repeat("Timing", self._time_step, _STEPS if repeats is None else Effort.exactly(repeats))
         count = max(1, min(len(steps), 5, int(_SECONDS_PER_BREAKDOWN / (statistics.median(steps) or 1.0))))
         effort = replace(Effort.exactly(count), in_lockstep=min(len(steps), 3))
         whole = f"Whole steps in {self._clock.name}, with nothing attached."
 
-        if sensor.saw_compiled_code:
-            method = f"{whole} Compiled code ran as compiled, and was counted eagerly; its parts have no times."
+        if self._is_compiled:
+            method = f"{whole} {fitting.AS_COMPILED}"
             places = self._place_seconds(self._name_modules(), effort)
             report = fitting.with_module_times(self._counted, Timing(method=method, repeats=tuple(steps)), places)
         else:
@@ -81,13 +84,16 @@ class Passes:
             self._notes.append("torch.profiler was running, and its overhead is in the times.")
         return replace(report, run=replace(report.run, notes=(*report.run.notes, *dict.fromkeys(self._notes))))
 
+    def _note_compiled_code(self) -> None:
+        self._is_compiled = True
+
     def _time_step(self) -> float:
-        self._rewind()
+        self._prepare()
         return self._clock.time(self._step)
 
     def _place_seconds(self, inventory: Inventory, effort: Effort) -> dict[Place, float]:
         def time_modules() -> dict[Place, float]:
-            self._rewind()
+            self._prepare()
             with ModuleTimer(inventory, self._clock) as timer:
                 self._step()
             return timer.seconds()
@@ -95,7 +101,7 @@ class Passes:
         return fitting.least_disturbed(self._collect("Timing modules", time_modules, effort))
 
     def _time_operators(self) -> tuple[dict[fitting.RowKey, float], Inventory]:
-        self._rewind()
+        self._prepare()
         watch = TimedWatch(self._step.module, self._counted.attention, self._clock)
         if isinstance(self._clock, EventClock):
             watch.recorder.before_run = partial(give_host_a_head_start, self._clock.device)
@@ -110,15 +116,14 @@ class Passes:
         """A function's modules are named in the order of their calls, which compiled code hides."""
         if self._step.module is not None:
             return Inventory(self._step.module)
+        self._prepare()
         with Watch() as watch:
             self._step()
         return watch.inventory
 
-    def _rewind(self) -> None:
+    def _prepare(self) -> None:
         self._step.state.clear_gradients()
-        with torch.no_grad():
-            for weight, values in self._weights:
-                weight.copy_(values)
+        self._rewind()
         self._clock.wait()
 
     def _repeat(self, stage: str, measure: Callable[[], float], effort: Effort) -> list[float]:

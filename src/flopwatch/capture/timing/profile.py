@@ -12,7 +12,9 @@ from flopwatch.capture.count import count_step
 from flopwatch.capture.nesting import tensors_of
 from flopwatch.capture.step import Backward, Step
 from flopwatch.capture.timing.passes import Passes, RepeatedStep
+from flopwatch.capture.timing.rewind import Rewind
 from flopwatch.capture.watch import announce_uncounted
+from flopwatch.capture.weight_free import current_session
 from flopwatch.errors import InputError
 from flopwatch.files import PathLike
 from flopwatch.hardware import detect, resolve
@@ -55,7 +57,7 @@ def profile(
     """
     _check_count("warmup", warmup, least=0)
     _check_count("repeats", repeats, least=1)
-    if weight_free or fake_mode() is not None:
+    if weight_free or current_session() is not None or fake_mode() is not None:
         raise InputError(_NOTHING_TO_TIME)
     if hardware is not None:
         resolve(hardware, ())
@@ -64,12 +66,16 @@ def profile(
     with without_modes(), Progress() as progress, RepeatedStep(model, args, kwargs, backward, optimizer) as step:
         if _has_no_values(step):
             raise InputError(_NOTHING_TO_TIME)
-        counted = count_step(step, attention)
-        if counted.run.device == "meta":
-            raise InputError(_NOTHING_TO_TIME)
-        if strict:
-            announce_uncounted(counted, strict)
-        report = Passes(step, counted, progress).timed_report(warmup, repeats)
+        rewind = Rewind(step.args, step.kwargs)
+        try:
+            counted = count_step(step, attention, memory)
+            if counted.run.device == "meta":
+                raise InputError(_NOTHING_TO_TIME)
+            if strict:
+                announce_uncounted(counted, strict)
+            report = Passes(step, counted, rewind, progress).timed_report(warmup, repeats)
+        finally:
+            rewind()
     announce_uncounted(report, strict)
     return with_hardware(report, hardware)
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from torch import nn
-
 from flopwatch.capture.counter import Counter
-from flopwatch.capture.timing.clock import Clock, clock_for
+from flopwatch.capture.timing.clock import clock_of
 from flopwatch.capture.timing.operators import TimedWatch
 from flopwatch.capture.watch import Watch
+from flopwatch.capture.weight_free import current_session
 
 
 class Profiler(Counter):
@@ -18,9 +17,6 @@ class Profiler(Counter):
     """
 
     def _make_watch(self) -> Watch:
+        if current_session() is not None:  # A weight-free run has no times.
+            return super()._make_watch()
         return TimedWatch(self._model, self._attention, clock_of(self._model))
-
-
-def clock_of(model: nn.Module | None) -> Clock:
-    weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
-    return clock_for(None if weight is None else weight.device)
