@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from flopwatch.capture.declare import declare
     from flopwatch.capture.timing.profile import profile
     from flopwatch.capture.timing.profiler import Profiler
+    from flopwatch.planning.budget import TrainingCost, fits, training_cost
+    from flopwatch.planning.inference import decode, prefill
+    from flopwatch.planning.targets import count_target, sweep
     from flopwatch.report.differences import diff
     from flopwatch.report.saved import load
     from flopwatch.training.monitor import Monitor
@@ -35,15 +38,22 @@ __all__ = [
     "Profiler",
     "Report",
     "TensorSpec",
+    "TrainingCost",
     "UncountedError",
     "UncountedWarning",
     "__version__",
     "count",
+    "count_target",
     "declare",
+    "decode",
     "diff",
+    "fits",
     "load",
+    "prefill",
     "profile",
     "rule",
+    "sweep",
+    "training_cost",
 ]
 
 # Imported on first use, so that `import flopwatch` does not import torch.
@@ -56,6 +66,13 @@ _HOMES = {
     "diff": "report.differences",
     "load": "report.saved",
     "Monitor": "training.monitor",
+    "count_target": "planning.targets",
+    "sweep": "planning.targets",
+    "prefill": "planning.inference",
+    "decode": "planning.inference",
+    "fits": "planning.budget",
+    "training_cost": "planning.budget",
+    "TrainingCost": "planning.budget",
 }
 
 if not TYPE_CHECKING:

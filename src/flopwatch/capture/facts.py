@@ -43,6 +43,10 @@ def finder_for(operator: Operator, rule: Rule | None, attention: Attention) -> F
     return _last_offset if "grouped_mm" in operator.name and rule.is_builtin else None
 
 
+def combined(first: Finder | None, second: Finder) -> Finder:
+    return second if first is None else lambda *call: first(*call) | second(*call)
+
+
 def if_readable(read: Callable[[], Facts], otherwise: Facts) -> Facts:
     """Meta and fake tensors have no values."""
     try:

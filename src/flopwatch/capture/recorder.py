@@ -20,6 +20,7 @@ from flopwatch.torch_internals.dispatch import (
     Operator,
     active_modes,
     fake_mode,
+    honour_lazy_values,
     operator_of,
     wraps_other_tensors,
 )
@@ -49,6 +50,8 @@ class _Plan:
         self.find_facts = facts.finder_for(operator, rule, recorder.attention) if self.is_work else None
         if recorder.attention == "masked" and operator.name in PRODUCTS:
             self.find_facts = recorder.unfused_attention.facts_of_product
+        if more := recorder.fixed_facts.get(operator.name):
+            self.find_facts = facts.combined(self.find_facts, more)
         self.view = recorder.add(Call(operator.name, outputs=())) if rule is not None and rule.is_view else None
 
 
@@ -67,8 +70,12 @@ class Recorder(Mode):
         """Told before an operator writes into one of its arguments."""
         self.execute: Callable[[Operator, Args, Kwargs], Any] | None = None
         """Runs each operator in place of `operator.run`."""
+        self.decompose: Callable[[Operator, Args, Kwargs], Any] = Operator.run_decomposed
+        """Runs a composite operator as its parts, which come back to the recorder."""
         self.after_call: Callable[[Entry, Args, Kwargs, Any], None] | None = None
         """Told of each tallied call, with its arguments and result."""
+        self.fixed_facts: dict[str, facts.Finder] = {}
+        """More facts, by operator name. Set them before the run."""
         self._plans: dict[int, _Plan] = {}
         self._by_key: dict[Hashable, int] = {}
         self._by_blurred_key: dict[Hashable, int] = {}
@@ -85,7 +92,9 @@ class Recorder(Mode):
         operator = plan.operator
         if plan.may_decompose and operator.decomposes(args):
             with self, attention_call(args, kwargs) if operator is ATTENTION else nullcontext():
-                return operator.run_decomposed(args, kwargs)
+                return self.decompose(operator, args, kwargs)
+        if plan.view is None:
+            honour_lazy_values()
         if operator.written and self.before_write is not None:
             self.before_write(operator, args, kwargs)
 

@@ -26,7 +26,7 @@ from flopwatch.report.report import Report
 from flopwatch.torch_internals.compiler import running_eagerly
 from flopwatch.torch_internals.dispatch import is_active
 
-_eager = Shared(running_eagerly)
+eager = Shared(running_eagerly)
 _bypasses = Shared(watching_bypasses)
 _attention_calls = Shared(watching_attention_calls)
 _COMPILED_BACKWARD = "its forward pass ran compiled, before counting began; run both passes inside the Counter"
@@ -58,7 +58,7 @@ class Watch:
 
     def __enter__(self) -> Watch:
         with ExitStack() as stack:
-            stack.enter_context(_eager)
+            stack.enter_context(eager)
             stack.enter_context(_bypasses)
             if self.run.attention == "masked":
                 stack.enter_context(_attention_calls)

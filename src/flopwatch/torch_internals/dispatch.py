@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -18,8 +19,8 @@ _stack_size = torch._C._len_torch_dispatch_stack
 _mode_at = torch._C._get_dispatch_stack_at
 _push = torch._C._push_on_torch_dispatch_stack
 _pop = torch._C._pop_torch_dispatch_stack
-_infra_mode = torch._C._get_dispatch_mode
-_FAKE = torch._C._TorchDispatchModeKey.FAKE
+_set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
+_CONJUGATE, _NEGATIVE, _ZERO = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
@@ -59,8 +60,18 @@ def is_active(mode: Mode) -> bool:
     return size > 0 and (_mode_at(size - 1) is mode or any(_mode_at(index) is mode for index in range(size - 1)))
 
 
-def fake_mode() -> object | None:
-    return _infra_mode(_FAKE)
+fake_mode: Callable[[], object | None] = partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE)
+
+
+def honour_lazy_values() -> None:
+    """Until the running handler returns, when torch resets these keys.
+
+    A handler runs with them off, so a kernel that conjugates, negates or zeroes a tensor lazily would compute with
+    the wrong values.
+    """
+    _set_excluded(_CONJUGATE, False)
+    _set_excluded(_NEGATIVE, False)
+    _set_excluded(_ZERO, False)
 
 
 @contextmanager
@@ -123,15 +134,12 @@ class Operator:
             return not self._has_kernel(f"NestedTensor{_backend(tensors[0])}") and not self._has_kernel(
                 "CompositeImplicitAutogradNestedTensor"
             )
-        return not (tensors and not tensors[0].is_meta and self._has_kernel(_backend(tensors[0])))
+        # Meta tensors follow the CPU, so that both give the same count.
+        return not (tensors and self._has_kernel("CPU" if tensors[0].is_meta else _backend(tensors[0])))
 
     def run_decomposed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # A handler runs with these two keys off, which would drop lazy conjugations and negations.
-        with (
-            torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False),
-            torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
-        ):
-            return self.run_composite(args, kwargs)
+        honour_lazy_values()
+        return self.run_composite(args, kwargs)
 
     def run_composite(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Not `decompose`, which prefers Python decompositions that round differently."""

@@ -77,10 +77,10 @@ def attention_backward(call: Call) -> list[Part]:
     pairs = _pairs(call, kernel)
     products = 2 * pairs * (query.shape[-1] + value.shape[-1])
     results = query.numel + key.numel + value.numel
-    return [
-        Part(contraction(call, query, products, results, pairs * (1 + SOFTMAX_BACKWARD_FLOPS))),
-        Part(Cost(macs=pairs * query.shape[-1], other_flops=pairs * SCORE_FLOPS), phase="recompute"),
-    ]
+    gradients = Part(contraction(call, query, products, results, pairs * (1 + SOFTMAX_BACKWARD_FLOPS)))
+    scores = Part(Cost(macs=pairs * query.shape[-1], other_flops=pairs * SCORE_FLOPS), phase="recompute")
+    # A weight-free run fuses attention even where a real one would not, and then says so.
+    return [gradients] if call.facts.get("keeps_scores") else [gradients, scores]
 
 
 @builtin("_fused_sdp_choice", formula="free: it picks a kernel from shapes")
