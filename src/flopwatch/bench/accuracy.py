@@ -1,0 +1,113 @@
+"""Compares an implementation's results and gradients with the baseline's."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+
+from flopwatch.bench.implementation import Implementation, bind
+from flopwatch.bench.settings import AUTOCAST_DTYPES, Mode, seeded
+from flopwatch.capture.nesting import map_tensors, tensors_of
+from flopwatch.errors import InputError
+
+_SEED = 2
+# The error that long sums gather, in units of a format's epsilon. Narrow formats add up in float32.
+_WIDE_ROUNDINGS = 1000
+_NARROW_ROUNDINGS = 8
+_LOOSEST = 0.25
+
+
+class Outcome(NamedTuple):
+    values: dict[str, Any]
+    tolerance: float
+
+
+def outcome_of(fn: Implementation) -> Outcome:
+    """What one call gives. It runs on copies of the inputs, so that work in place does not reach the others."""
+    operator = fn.operator
+    copies: dict[int, torch.Tensor] = {}
+    inputs = map_tensors(lambda tensor: copies.setdefault(id(tensor), _copy(tensor, tensor.requires_grad)), fn.inputs)
+    values: dict[str, Any] = {}
+
+    with ExitStack() as hooks:
+
+        def on_output(output: Any) -> None:
+            root = next((tensor for tensor in tensors_of(output) if tensor.requires_grad), None)
+            if root is not None and operator.mode.has_backward:
+                hooks.enter_context(root.register_hook(_same_for_all))
+            if operator.mode is not Mode.BWD:
+                values["output"] = map_tensors(_copy, inputs if output is None else output)
+
+        fresh = bind(operator, fn, fn.method, inputs, on_output)
+        fresh.clear_gradients()
+        with seeded(_SEED):
+            result = fresh()
+
+    if operator.mode.has_backward:
+        gradients = [leaf.grad for leaf in fresh.leaves]
+        if all(gradient is None for gradient in gradients):  # As after `torch.autograd.grad`.
+            gradients = list(tensors_of(result if operator.mode is Mode.BWD else result[1]))
+        if not gradients:
+            raise InputError("no input got a gradient to compare; name the tensors in get_grad_to_none")
+        values |= {f"gradient {index}": map_tensors(_copy, each) for index, each in enumerate(gradients)}
+    return Outcome(values, _tolerance(list(tensors_of((inputs, values))), operator.tb_args.precision))
+
+
+def difference(fn: Implementation, expected: Outcome) -> str | None:
+    """The first mismatch in words, or None if there is none."""
+    flags, actual = fn.operator.tb_args, outcome_of(fn).values
+    if actual.keys() != expected.values.keys():
+        return "it gives other gradients than the baseline"
+    for name, value in expected.values.items():
+        floats = [tensor for tensor in tensors_of(value) if _is_inexact(tensor)]
+        tolerance = expected.tolerance if floats or isinstance(value, float) else 0.0
+        rtol = tolerance if flags.rtol is None else flags.rtol
+        # An element near zero is a sum of ordinary terms, and has their error.
+        atol = tolerance * max(map(_typical_size, floats), default=0.0) if flags.atol is None else flags.atol
+        try:
+            torch.testing.assert_close(_widened(actual[name]), _widened(value), rtol=rtol, atol=atol)
+        except (AssertionError, TypeError) as mismatch:
+            lines = [line.rstrip(".") for line in str(mismatch).splitlines() if line]
+            return f"{name}: {', '.join(lines[1:3] if len(lines) > 2 else lines)}"
+    return None
+
+
+def _same_for_all(gradient: torch.Tensor) -> torch.Tensor:
+    """Replaces the output's gradient. Even under one seed, `randn_like` differs between outputs of other strides."""
+    if gradient.is_nested or gradient.layout != torch.strided or gradient.dim() == 0:
+        return gradient
+    values = torch.randn(gradient.shape, generator=torch.Generator().manual_seed(_SEED), device="cpu")
+    return torch.empty_like(gradient).copy_(values)
+
+
+def _tolerance(tensors: list[torch.Tensor], precision: str) -> float:
+    """By the narrowest format that the baseline takes, computes in or gives."""
+    dtypes = {tensor.dtype for tensor in tensors if _is_inexact(tensor)} or {torch.float64}
+    if precision == "tf32":
+        dtypes.add(torch.float16)  # The same ten bits of mantissa.
+    elif precision in AUTOCAST_DTYPES:
+        dtypes.add(AUTOCAST_DTYPES[precision] or torch.bfloat16)
+    coarsest = max(map(torch.finfo, dtypes), key=lambda info: info.eps)
+    return min(coarsest.eps * (_WIDE_ROUNDINGS if coarsest.bits > 16 else _NARROW_ROUNDINGS), _LOOSEST)
+
+
+def _typical_size(tensor: torch.Tensor) -> float:
+    """The root mean square, with infinities as 0."""
+    dense = tensor.values() if tensor.is_nested else tensor.to_dense()
+    sizes = (dense.abs() if dense.is_complex() else dense).float().nan_to_num(0.0, 0.0, 0.0)
+    return float(torch.linalg.vector_norm(sizes)) / max(sizes.numel(), 1) ** 0.5
+
+
+def _widened(value: Any) -> Any:
+    """PyTorch compares 8-bit floats only bit for bit."""
+    return map_tensors(lambda each: each.float() if _is_inexact(each) and each.itemsize == 1 else each, value)
+
+
+def _is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _copy(tensor: torch.Tensor, requires_grad: bool = False) -> torch.Tensor:
+    return tensor.detach().clone().requires_grad_(requires_grad)

@@ -1,0 +1,198 @@
+"""A benchmark's result, as a table, CSV and JSON in TritonBench's layouts."""
+
+from __future__ import annotations
+
+import json
+import math
+import statistics
+from dataclasses import dataclass, field
+from numbers import Real
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from flopwatch.bench.metrics import BenchmarkOperatorMetrics, Latency
+from flopwatch.errors import InputError
+from flopwatch.files import PathLike, check_writable, write_text
+from flopwatch.render import units
+from flopwatch.render.console import text_of
+from flopwatch.render.document import Cell, Fact, Section, Table, Text, as_text
+from flopwatch.render.layout import Layout
+from flopwatch.render.markdown import markdown_of
+from flopwatch.render.spreadsheet import csv_text
+
+FORMATS = (".csv", ".json", ".html", ".md")
+
+_UNITS = {"latency": "ms", "walltime": "ms", "tflops": "TFLOP/s", "gbps": "GB/s", "flops": "FLOPs per call"}
+
+
+class Column(NamedTuple):
+    metric: str
+    implementation: str | None = None
+    """None for a metric of the input alone."""
+    label: str = ""
+
+    @property
+    def header(self) -> str:
+        return f"{self.label}-{self.metric}" if self.label else self.metric
+
+
+class _Error(str):
+    """An error cell."""
+
+
+@dataclass(kw_only=True)
+class BenchmarkOperatorResult:
+    op_name: str
+    op_mode: str
+    x_label: str
+    columns: list[Column]
+    precision: str
+    device: str
+    method: str
+    result: list[tuple[Any, dict[str, BenchmarkOperatorMetrics]]] = field(default_factory=list)
+    """For each input, its x value and the metrics of each implementation."""
+    labels: list[str] = field(default_factory=list)
+    """The x values as text, numbered where they repeat."""
+    notes: list[Text] = field(default_factory=list)
+
+    @property
+    def x_vals(self) -> list[Any]:
+        return [x_val for x_val, _ in self.result]
+
+    def get_y_vals(self, x_val: Any, provider: str, metric_name: str) -> Any:
+        return self.result[self.x_vals.index(x_val)][1][provider].get(metric_name)
+
+    def write_csv_to_file(self, fileobj: IO[str]) -> None:
+        fileobj.write(self._csv())
+
+    def write_json_to_file(self, fileobj: IO[str]) -> None:
+        fileobj.write(self.json_text())
+
+    def save(self, path: PathLike) -> None:
+        """Write it whole or not at all. The extension picks the format: .csv, .json, .html or .md."""
+        from flopwatch.bench.page import page_of
+
+        forms = {".csv": self._csv, ".json": self.json_text, ".html": lambda: page_of(self)}
+        write_text(path, forms.get(check_output(path), lambda: markdown_of(self.sections()))())
+
+    def label_for(self, x_val: Any) -> str:
+        """The label that the next row gets."""
+        repeats = sum(str(earlier) == str(x_val) for earlier in self.x_vals)
+        return f"{x_val!s} #{repeats + 1}" if repeats else str(x_val)
+
+    def add_row(self, x_val: Any, metrics: dict[str, BenchmarkOperatorMetrics]) -> None:
+        self.labels.append(self.label_for(x_val))
+        self.result.append((x_val, metrics))
+
+    def facts(self) -> list[Fact]:
+        metrics = dict.fromkeys(column.metric for column in self.columns)
+        measures = ", ".join(f"{metric} in {_UNITS[metric]}" for metric in metrics if metric in _UNITS)
+        facts = [("Device", self.device), ("Timing", self.method), ("Units", measures)]
+        return [Fact(label, text) for label, text in facts if text]
+
+    @property
+    def title(self) -> str:
+        return ", ".join(part for part in (self.op_name, self.op_mode, self.precision) if part != "bypass")
+
+    def table(self, metric: str | None = None) -> Table:
+        columns = [column for column in self.columns if metric in (None, column.metric)]
+        rows = [
+            [label, *map(_shown, cells, columns)]
+            for label, cells in zip([*self.labels, "average"], self._cells(columns), strict=True)
+        ]
+        return Table([self.x_label, *(column.header for column in columns)], rows)
+
+    def sections(self, width: float = math.inf) -> list[Section]:
+        """A table wider than `width` is cut into one for each metric, so that implementations stay side by side."""
+        tables = [self.table()]
+        lines = [tables[0].headers, *tables[0].rows]
+        if sum(2 + max(len(as_text(cell).text) for cell in cells) for cells in zip(*lines, strict=True)) > width + 2:
+            tables = [self.table(metric) for metric in dict.fromkeys(column.metric for column in self.columns)]
+        notes = [Section("Notes", self.notes)] if self.notes else []
+        return [Section(self.title, [self.facts(), *tables]), *notes]
+
+    def __str__(self) -> str:
+        return text_of(self.sections(Layout.width))
+
+    def _cells(self, columns: list[Column]) -> list[list[Any]]:
+        """The rows, then the average. A column with a gap has none, since it would be over other inputs."""
+        rows = [[self._cell(metrics, column) for column in columns] for _, metrics in self.result]
+        by_column = [[row[index] for row in rows] for index in range(len(columns))]
+        return [*rows, [statistics.fmean(cells) if _are_numbers(cells) else None for cells in by_column]]
+
+    def _cell(self, row: dict[str, BenchmarkOperatorMetrics], column: Column) -> Any:
+        if column.implementation is None:
+            metrics = next((each for each in row.values() if not each.error_msg), BenchmarkOperatorMetrics())
+        else:
+            metrics = row[column.implementation]
+        if metrics.error_msg:
+            first = next(each for each in self.columns if each.implementation == column.implementation)
+            return _Error(metrics.error_msg) if column == first else None
+        if column.metric in metrics.metric_errors:
+            return _Error(metrics.metric_errors[column.metric])
+        return _plain(metrics.get(column.metric))
+
+    def _csv(self) -> str:
+        firsts = [x_val if isinstance(x_val, Real) else str(x_val) for x_val in (*self.x_vals, "average")]
+        lines = [
+            [first, *(str(cell) if isinstance(cell, dict) else cell for cell in cells)]
+            for first, cells in zip(firsts, self._cells(self.columns), strict=True)
+        ]
+        return csv_text([self.table().headers, *lines], delimiter=";")
+
+    def json_text(self) -> str:
+        name = f"tritonbench_{self.op_name}_{self.op_mode}"
+        *rows, averages = self._cells(self.columns)
+        values = {}
+        for label, cells in zip(self.labels, rows, strict=True):
+            for column, cell in zip(self.columns, cells, strict=True):
+                key = f"{name}[x_{label}{'-' if column.label else ''}{column.label}]_{column.metric}"
+                parts = {f"{key}-{part}": each for part, each in cell.items()} if isinstance(cell, dict) else None
+                values |= parts or {key: cell}
+        for column, average in zip(self.columns, averages, strict=True):
+            if average is not None:
+                values[f"{name}[{column.label}]-{column.metric}-avg"] = average
+        finite = {
+            key: None if _are_numbers([each]) and not math.isfinite(each) else each for key, each in values.items()
+        }
+        return json.dumps(finite, indent=2, default=str) + "\n"
+
+
+def check_output(path: PathLike) -> str:
+    """Refuse a file before slow work is spent on it. Returns its format."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in FORMATS:
+        raise InputError(f"Cannot write {path}: a benchmark is saved as {', '.join(FORMATS)}. Choose one of those.")
+    check_writable(path)
+    return suffix
+
+
+def _plain(value: Any) -> Any:
+    """What a metric returned, as None, a number, a dictionary or text. A list of numbers stands for its median."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, list) and _are_numbers(value):
+        return statistics.median(value)
+    if isinstance(value, bool):
+        return float(value)
+    return value if value is None or isinstance(value, int | float | dict) else str(value)
+
+
+def _shown(cell: Any, column: Column) -> Cell:
+    if cell is None:
+        return Text(units.NOT_MEASURED, "faint")
+    if isinstance(cell, _Error):
+        return Text(cell, "alert")
+    if isinstance(cell, Latency):
+        return f"{cell:.6f} (±{cell.spread:.2%})"
+    if not _are_numbers([cell]):
+        return str(cell)
+    if column.metric in ("latency", "walltime"):
+        return f"{cell:.6f}"
+    if column.metric == "accuracy":
+        return Text(f"{cell:.2g}", "plain" if cell == 1 else "alert")
+    return units.share(cell, 1) if column.metric == "roofline" else units.number(cell)
+
+
+def _are_numbers(values: list[Any]) -> bool:
+    return bool(values) and all(isinstance(value, int | float) for value in values)

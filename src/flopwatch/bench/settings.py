@@ -1,0 +1,129 @@
+"""An operator's flags, and what its mode, precision and device mean for a run."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from enum import Enum
+from typing import Any
+
+import torch
+
+from flopwatch.capture.nesting import map_tensors
+from flopwatch.capture.state import SavedState
+from flopwatch.errors import InputError, did_you_mean
+from flopwatch.hardware.local import accelerators
+
+
+class Mode(Enum):
+    FWD = "fwd"
+    BWD = "bwd"
+    FWD_BWD = "fwd_bwd"
+    FWD_NO_GRAD = "fwd_no_grad"
+
+    @property
+    def has_backward(self) -> bool:
+        return self in (Mode.BWD, Mode.FWD_BWD)
+
+
+PRECISION_DTYPE_MAPPING = {
+    "fp32": torch.float32,
+    "tf32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "torch.float32": torch.float32,
+    "torch.float16": torch.float16,
+    "torch.bfloat16": torch.bfloat16,
+}
+AUTOCAST_DTYPES = {"amp": None, "amp_fp16": torch.float16, "amp_bf16": torch.bfloat16}
+"""None is the device's own default."""
+PRECISIONS = ("bypass", *PRECISION_DTYPE_MAPPING, *AUTOCAST_DTYPES, "fp8", "fx_int8")
+
+_DEFAULTS: dict[str, Any] = {
+    "mode": "fwd",
+    "precision": "bypass",
+    "warmup": 25,
+    "iter": 100,
+    "input_id": 0,
+    "proton_output": "proton.hatchet",
+    "cudagraph": False,
+    "keep_going": True,
+    **dict.fromkeys(["device", "metrics", "only", "skip", "baseline", "num_inputs", "hardware", "rtol", "atol"]),
+    # TritonBench's operators read these, to choose shapes that only it has.
+    **dict.fromkeys(["test_only", "shuffle_shapes", "production_shapes", "prod_shapes"], False),
+}
+
+
+def completed(given: Namespace | None) -> Namespace:
+    """A copy with every flag present."""
+    flags = Namespace(**_DEFAULTS)
+    vars(flags).update((name, value) for name, value in vars(given or flags).items() if value is not None)
+    if not isinstance(flags.mode, Mode):
+        flags.mode = Mode(one_of("mode", flags.mode, [mode.value for mode in Mode]))
+    flags.mode = next((mode for mode in Mode if getattr(flags, mode.value, False)), flags.mode).value
+    flags.device = _usable_device(flags.device)
+    return flags
+
+
+def one_of(kind: str, name: str, known: Iterable[str]) -> str:
+    known = list(known)
+    if name not in known:
+        raise InputError(
+            f"There is no {kind} {name!r}.{did_you_mean(str(name), known)} Choose from {', '.join(known)}."
+        )
+    return name
+
+
+def names_in(flag: str | Iterable[str] | None) -> list[str]:
+    """A list with commas, without repeats."""
+    names = flag.split(",") if isinstance(flag, str) else flag or ()
+    return list(dict.fromkeys(filter(None, map(str.strip, names))))
+
+
+def placed(inputs: Any, device: str, precision: str) -> Any:
+    """The inputs on the device, with float32 cast to the precision. A tensor that wants a gradient stays a leaf."""
+    dtype = PRECISION_DTYPE_MAPPING.get(precision)
+    moved: dict[int, torch.Tensor] = {}
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        new = tensor.to(device=device, dtype=dtype if tensor.dtype == torch.float32 else None)
+        return new if new is tensor else new.detach().requires_grad_(tensor.requires_grad)
+
+    return map_tensors(lambda tensor: moved.setdefault(id(tensor), move(tensor)), inputs)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """The block draws the same numbers each time, and leaves the random state as it was."""
+    state = SavedState()
+    state.save_random_state()
+    try:
+        torch.manual_seed(seed)
+        yield
+    finally:
+        state.restore()
+
+
+@contextmanager
+def allowing_tf32() -> Iterator[None]:
+    backends: Any = torch.backends
+    if hasattr(backends, "fp32_precision"):  # Since torch 2.9, which fails if this is mixed with the older switch.
+        switch, on, owners = "fp32_precision", "tf32", [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    else:
+        switch, on, owners = "allow_tf32", True, [backends.cuda.matmul, backends.cudnn]  # type: ignore[assignment]
+    with ExitStack() as undo:
+        for owner in owners:
+            undo.callback(setattr, owner, switch, getattr(owner, switch))
+            setattr(owner, switch, on)
+        yield
+
+
+def _usable_device(wanted: object) -> str:
+    present = accelerators()
+    if wanted is None:
+        return present[0].type if present else "cpu"
+    names = ["cpu", *{device.type for device in present}, *map(str, present)]
+    if str(wanted) not in names:
+        raise InputError(f"This machine has no device {str(wanted)!r}. Give --device one of: {', '.join(names)}.")
+    return str(wanted)

@@ -1,0 +1,148 @@
+"""Times several implementations side by side, so that a drifting clock rate or a busy neighbour meets them alike."""
+
+from __future__ import annotations
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+import torch
+
+from flopwatch.bench.implementation import Function, Implementation
+from flopwatch.bench.metrics import Latency
+from flopwatch.capture.timing.clock import Clock, clock_for
+from flopwatch.capture.timing.repeats import Effort, repeat
+
+_ROUNDS = 10
+"""Into how many turns each implementation's budget is cut."""
+_PATIENCE = 3
+"""Unsettled times are repeated for up to this many budgets."""
+_MOST_CALLS_PER_TURN = 200
+_SLOW_ROUND_SECONDS = 1.0
+_LEAST_FLUSH_BYTES = 256 * 2**20
+_TICK_SECONDS = 1e-9
+
+
+@dataclass(eq=False)
+class _Entrant:
+    fn: Implementation
+    call: Function
+    wall_seconds: float = 0.0
+    """Of one call, with all that surrounds it."""
+    seconds: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Timer:
+    clock: Clock
+    warmup_seconds: float
+    budget_seconds: float
+    flush: Callable[[], object] | None = None
+    """Empties the device's cache, before each call and outside its time."""
+    capture: Callable[[Implementation], Function] | None = None
+    """Turns a call into the replay of its graph."""
+
+    @property
+    def method(self) -> str:
+        parts = [self.clock.name, "L2 cache flushed" if self.flush else "warm caches"]
+        return ", ".join([*parts, "CUDA graphs"] if self.capture else parts)
+
+    def latencies(
+        self, fns: Sequence[Implementation], on_error: Callable[[str, Exception], None]
+    ) -> dict[str, Latency]:
+        """An implementation that raises drops out, and the others go on."""
+        entrants = []
+        for fn in fns:
+            try:
+                entrants.append(self._warmed_up(fn))
+            except Exception as error:
+                on_error(fn, error)
+        order = random.Random(0)
+
+        def one_round() -> float:
+            medians = []
+            for entrant in order.sample(entrants, len(entrants)):
+                try:
+                    turn = self._turn(entrant, self._calls_per_turn(entrant))
+                except Exception as error:
+                    entrants.remove(entrant)
+                    on_error(entrant.fn, error)
+                else:
+                    entrant.seconds += turn
+                    medians.append(statistics.median(turn))
+            return statistics.geometric_mean(medians or [1])
+
+        if entrants:
+            budget = self.budget_seconds * len(entrants)
+            at_least = 3 if sum(each.wall_seconds for each in entrants) > _SLOW_ROUND_SECONDS else 5
+            effort = Effort(
+                at_least=at_least, at_most=_PATIENCE * _ROUNDS, least_seconds=budget, most_seconds=_PATIENCE * budget
+            )
+            repeat(one_round, effort)
+        return {each.fn._name: Latency(1000 * seconds for seconds in each.seconds) for each in entrants}
+
+    def walltime(self, fn: Implementation, latency: float) -> float:
+        """Milliseconds per call, launch costs included, when nothing comes between the calls."""
+        calls = min(max(round(1000 * self.budget_seconds / latency), 1), _ROUNDS * _MOST_CALLS_PER_TURN)
+        self.clock.wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            fn.clear_gradients()
+            fn.call()
+        self.clock.wait()
+        return 1000 * (time.perf_counter() - start) / calls
+
+    def _warmed_up(self, fn: Implementation) -> _Entrant:
+        entrant = _Entrant(fn, fn.call)
+        self._turn(entrant, 1)  # The first call compiles and tunes, and says nothing about the others.
+        if self.capture is not None:
+            entrant.call = self.capture(fn)
+        start, calls = time.perf_counter(), 0
+        while not calls or time.perf_counter() - start < self.warmup_seconds:
+            self._turn(entrant, 1)
+            calls += 1
+        entrant.wall_seconds = max((time.perf_counter() - start) / calls, _TICK_SECONDS)
+        return entrant
+
+    def _calls_per_turn(self, entrant: _Entrant) -> int:
+        return min(max(round(self.budget_seconds / _ROUNDS / entrant.wall_seconds), 1), _MOST_CALLS_PER_TURN)
+
+    def _turn(self, entrant: _Entrant, calls: int) -> list[float]:
+        """The marks are read at the end, so that the host runs ahead of a device and launch costs stay hidden."""
+        mark, call, marks = self.clock.mark, entrant.call, []
+        for _ in range(calls):
+            entrant.fn.clear_gradients()
+            if self.flush is not None:
+                self.flush()
+            start = mark()
+            call()
+            marks.append((start, mark()))
+        return [max(self.clock.between(start, end), _TICK_SECONDS) for start, end in marks]
+
+
+@contextmanager
+def timer_on(device: torch.device, warmup_ms: float, rep_ms: float, cuda_graphs: bool) -> Iterator[Timer]:
+    """Inputs and implementations must be made inside the block: it chooses the device and the stream."""
+    with ExitStack() as stack:
+        timer = Timer(clock_for(device), warmup_ms / 1000, rep_ms / 1000)
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            cache_bytes = getattr(torch.cuda.get_device_properties(device), "L2_cache_size", 0)
+            timer.flush = torch.empty(max(2 * cache_bytes, _LEAST_FLUSH_BYTES), dtype=torch.int8, device=device).zero_
+            if cuda_graphs:
+                # The default stream cannot be captured, and a backward pass runs in the stream of its forward pass.
+                torch.cuda.synchronize()
+                stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
+                timer.capture = _captured
+        yield timer
+
+
+def _captured(fn: Implementation) -> Function:
+    graph = torch.cuda.CUDAGraph()
+    fn.clear_gradients()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        fn.call()
+    return graph.replay

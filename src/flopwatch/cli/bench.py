@@ -1,0 +1,171 @@
+"""Benchmark an operator's implementations. The file defines a flopwatch.bench.BenchmarkOperator.
+
+The flags are TritonBench's, and any other flag goes to the operator as `extra_args`.
+
+examples:
+  flopwatch bench gemm.py --metrics latency,speedup,accuracy,tflops
+  flopwatch bench attention.py --mode bwd --precision bf16 -o attention.html
+  flopwatch bench softmax.py --metrics latency,gbps --csv
+  flopwatch bench gemm.py --metrics tflops,proton
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flopwatch.cli.bench_flags import add_arguments
+from flopwatch.cli.messages import say
+from flopwatch.errors import FlopwatchError, InputError, did_you_mean
+from flopwatch.files import check_writable, write_text
+from flopwatch.render.console import print_sections, print_table
+from flopwatch.render.document import Table, Text
+
+if TYPE_CHECKING:
+    from flopwatch.bench import BenchmarkOperator, BenchmarkOperatorResult
+
+__all__ = ["add_arguments", "run"]
+
+_INTERPRET = "TRITON_INTERPRET"
+_INTERPRETED = "Triton's kernels ran in its interpreter: their results hold, but their times say nothing about a GPU."
+
+
+def run(options: argparse.Namespace) -> int:
+    from flopwatch.bench.loading import find_operators
+    from flopwatch.bench.settings import completed, names_in
+
+    with _interpreting_triton(completed(options).device == "cpu"):
+        with redirect_stdout(sys.stderr):
+            classes = find_operators(options.file, names_in(options.op))
+        if len(classes) > 1 and (options.output or options.output_json):
+            raise InputError("Several operators cannot share a file. Use --output-dir.")
+        if options.list_metrics or options.list_backends:
+            for operator in classes:
+                _list(operator, options)
+            return 0
+        results = [_benchmark(operator, options, is_alone=len(classes) == 1) for operator in classes]
+
+    for result in results:
+        if all(each.error_msg for _, metrics in result.result for each in metrics.values()):
+            raise FlopwatchError(f"No implementation of {result.op_name} ran.")
+        if options.strict and any(note.tone == "alert" for note in result.notes):
+            raise FlopwatchError(f"--strict: {result.op_name} has a failure, a mismatch or uncounted work.")
+    return 0
+
+
+def _benchmark(kind: type[BenchmarkOperator], options: argparse.Namespace, is_alone: bool) -> BenchmarkOperatorResult:
+    from flopwatch.bench.loading import uses_triton
+
+    _check_extra_args(kind, options)
+    with redirect_stdout(sys.stderr):
+        operator = kind(options, options.extra_args)
+    files = _files(operator, options, is_alone)
+    try:
+        with redirect_stdout(sys.stderr):
+            operator.run()
+    except BaseException:
+        # The rows so far are shown, and replace no file.
+        if hasattr(operator, "output") and operator.output.result:
+            _show(operator.output, options)
+        raise
+
+    result = operator.output
+    if os.environ.get(_INTERPRET) == "1" and uses_triton(kind):
+        result.notes.append(Text(_INTERPRETED))
+    # Files come first, so that `| head` cannot cost them.
+    for file in files:
+        result.save(file)
+    if options.output_json:
+        write_text(options.output_json, result.json_text())
+        files.append(options.output_json)
+    _show(result, options)
+    for file in files:
+        say(f"Wrote {file}")
+    if options.plot and hasattr(operator, "plot"):
+        operator.plot()
+    return result
+
+
+def _files(operator: BenchmarkOperator, options: argparse.Namespace, is_alone: bool) -> list[str]:
+    """The checked files for the result. The operator is asked for whatever they need."""
+    from flopwatch.bench.result import check_output
+
+    if not hasattr(operator, "tb_args"):
+        return []  # Its `run` says what is wrong.
+    stem = os.path.join(options.output_dir or "", f"{operator.name}_{operator.mode.value}")
+    files = [file for file in options.output if Path(file).suffix != ".hatchet"]
+    if options.output_dir:
+        files += [f"{stem}.csv", f"{stem}.json"]
+    if options.plot and not hasattr(operator, "plot"):
+        files.append(f"{stem}.html")
+    if options.output_json and check_writable(options.output_json).suffix == ".py":
+        raise InputError(f"Cannot write JSON to {options.output_json}: it is a Python file. Choose another name.")
+    if ".html" in [check_output(file) for file in files]:
+        operator.required_metrics = [*operator.required_metrics, "tflops"]
+
+    if profiles := [file for file in options.output if file not in files]:
+        operator.required_metrics = [*operator.required_metrics, "proton"]
+        operator.tb_args.proton_output = profiles[-1]
+    elif options.output_dir or not is_alone:
+        operator.tb_args.proton_output = f"{stem}.hatchet"
+    return files
+
+
+def _show(result: BenchmarkOperatorResult, options: argparse.Namespace) -> None:
+    if options.csv:
+        result.write_csv_to_file(sys.stdout)
+    else:
+        print_sections(result.sections(shutil.get_terminal_size().columns))
+    sys.stdout.flush()
+    for note in result.notes if options.csv else ():
+        say(note.text)
+
+
+def _list(operator: type[BenchmarkOperator], options: argparse.Namespace) -> None:
+    from flopwatch.bench.base import name_of
+    from flopwatch.bench.metrics import BUILT_IN
+    from flopwatch.bench.registry import Backend, Metric, marked
+
+    if options.list_metrics:
+        own = dict.fromkeys(marked(operator, Metric), "the operator's own")
+        table = Table(["Metric", "Meaning"], list((BUILT_IN | own).items()), text_columns=(0, 1))
+        print_table(table, f"Metrics of {name_of(operator)}")
+    if options.list_backends:
+        rows = []
+        for method, mark in marked(operator, Backend).items():
+            traits = {"baseline": mark.baseline, "disabled": not mark.enabled, "fwd_only": mark.fwd_only}
+            rows.append([mark.func_name or method, mark.label or "", ", ".join(filter(traits.get, traits))])
+        print_table(Table(["Name", "Label", ""], rows, (0, 1, 2)), f"Implementations of {name_of(operator)}")
+
+
+def _check_extra_args(operator: type[BenchmarkOperator], options: argparse.Namespace) -> None:
+    """A mistyped flag must not pass for one of the operator's."""
+    from flopwatch.bench.loading import mentions
+
+    if not options.extra_args:
+        return
+    if mentions(operator, "extra_args"):
+        say(f"Passed to the operator: {' '.join(options.extra_args)}")
+        return
+    flags = (f"--{name.replace('_', '-')}" for name in vars(options))
+    hint = did_you_mean(options.extra_args[0].partition("=")[0], flags) or " See `flopwatch bench --help`."
+    raise InputError(f"Unknown arguments: {' '.join(options.extra_args)}. The operator reads no extra_args.{hint}")
+
+
+@contextmanager
+def _interpreting_triton(is_on_cpu: bool) -> Iterator[None]:
+    """On a CPU, Triton's kernels run only in its interpreter, which must be chosen before Triton is imported."""
+    if not is_on_cpu or _INTERPRET in os.environ:
+        yield
+        return
+    os.environ[_INTERPRET] = "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(_INTERPRET, None)
