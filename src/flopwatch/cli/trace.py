@@ -1,0 +1,52 @@
+"""Count a Chrome trace that torch.profiler recorded with record_shapes=True. It needs no model and no torch.
+
+examples:
+  flopwatch trace trace.json.gz -o report.html
+  flopwatch trace trace.json --step 3 --hardware h100-sxm --annotate with_flops.json
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from flopwatch.cli.messages import say
+from flopwatch.cli.output import Output, add_output_flags, whole_number
+from flopwatch.errors import InputError
+from flopwatch.sources.trace.limits import MAX_EVENT_DEPTH, MAX_GB, MAX_JSON_DEPTH
+from flopwatch.sources.trace.reading import Reading
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("trace", metavar="TRACE.json[.gz]", help="a file written by export_chrome_trace")
+    parser.add_argument("--step", type=whole_number, metavar="N", help="count ProfilerStep#N alone (default: all)")
+    parser.add_argument(
+        "--annotate", metavar="OUT.json[.gz]", help="write the trace back with FLOPs and FLOP/s, for Perfetto"
+    )
+    parser.add_argument(
+        "--max-gb",
+        type=float,
+        default=MAX_GB,
+        metavar="GB",
+        help=f"the limit on the trace's size after decompression (default: {MAX_GB:g}); "
+        f"its JSON may nest {MAX_JSON_DEPTH} levels deep, and its events {MAX_EVENT_DEPTH}",
+    )
+    add_output_flags(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    output = Output.from_options(options)
+    traces = {_real(path) for path in (options.trace, options.annotate) if path is not None}
+    for file in output.files:
+        if _real(file) in traces:
+            raise InputError(f"-o {file} would replace the trace with a report. Choose another name.")
+    reading = Reading(options.trace, options.step, options.max_gb, options.annotate)
+    if options.annotate is not None and not (output.strict and reading.report.uncounted):
+        reading.write_annotated()
+        say(f"Wrote {options.annotate}")
+    output.deliver(reading.report)
+    return 0
+
+
+def _real(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path))

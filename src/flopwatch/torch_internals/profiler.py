@@ -1,0 +1,45 @@
+"""The live profiler's raw events, which keep what `events()` merges or drops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+def recorded_cycle(profile: Any) -> Any:
+    """What a `torch.profiler.profile` recorded in its latest finished cycle. None before there is one."""
+    return None if profile.profiler is None else profile.profiler.kineto_results
+
+
+def chrome_events(cycle: Any) -> Iterator[dict[str, Any]]:
+    """A cycle's operators and kernels, laid out as in an exported trace. An External id is an event's `id`."""
+    for event in cycle.events():
+        args: dict[str, Any] = {}
+        if event.device_type() != torch.autograd.DeviceType.CPU:
+            category = "gpu_memcpy" if event.name().startswith(("Memcpy", "Memset")) else "kernel"
+            args["External id"] = event.linked_correlation_id()
+        elif event.is_python_function() or event.linked_correlation_id():
+            continue
+        else:
+            category = "cpu_op"
+            args = {"External id": event.correlation_id(), **_inputs(event)}
+        if event.is_user_annotation():
+            category = "user_annotation"
+        yield {
+            "ph": "X",
+            "cat": category,
+            "name": event.name(),
+            "tid": event.start_thread_id(),
+            "ts": (event.start_ns() - cycle.trace_start_ns()) / 1000,
+            "dur": event.duration_ns() / 1000,
+            "args": args,
+        }
+
+
+def _inputs(event: Any) -> dict[str, Any]:
+    inputs = {"Input type": event.dtypes(), "Concrete Inputs": event.concrete_inputs()}
+    if not hasattr(event, "structured_input_shapes"):  # Older releases give neither strides nor lists of tensors.
+        return {**inputs, "Input Dims": event.shapes()}
+    return {**inputs, "Input Dims": event.structured_input_shapes(), "Input Strides": event.structured_input_strides()}
