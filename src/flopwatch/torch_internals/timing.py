@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch._dynamo import eval_frame
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from flopwatch.torch_internals.autograd import Node
 
@@ -33,6 +35,25 @@ def unseen_by_compiler(function: F) -> F:
 def is_in_compiled_function() -> bool:
     """True between the graphs of a compiled function, where dynamo would take up any new frame."""
     return _frame_callback() is not None
+
+
+def will_restore_dispatch_keys() -> bool:
+    """Inference mode and compiled functions, eager or not, end by putting back the dispatch keys that they found."""
+    frame = inspect.currentframe()
+    while frame is not None and (caller := frame.f_back) is not None:
+        is_wrapper = caller.f_code.co_name == "compile_wrapper" and caller.f_globals is vars(eval_frame)
+        # While it chooses a callback, the wrapper has yet to look at the keys.
+        if is_wrapper and frame.f_code is not getattr(*COMPILED_ENTRY).__code__:
+            return True
+        frame = caller
+    return torch.is_inference_mode_enabled()
+
+
+class StandInMode(TorchDispatchMode):
+    """Does nothing. With the key for modes put back and no mode left, every operator would fail."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return func(*args, **(kwargs or {}))
 
 
 def give_host_a_head_start(device: torch.device) -> None:

@@ -75,15 +75,15 @@ class ModuleTimer:
             self._position.leave()
 
 
-def noticing_compiled_code(on_entry: Callable[[], None]) -> AbstractContextManager[None]:
-    """Calls `on_entry` whenever this thread is about to run compiled code. A decorated function shows on no module."""
+def noticing_compiled_code(on_entry: Callable[[bool], None]) -> AbstractContextManager[None]:
+    """Calls `on_entry` as this thread enters a compiled module or function: with False if it is to run eagerly."""
     thread = threading.get_ident()
 
     def wrap(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
         @unseen_by_compiler
         def choose_callback(callback: Any) -> Any:
-            if callback and plain(callback) is not None and threading.get_ident() == thread:
-                on_entry()
+            if callback and threading.get_ident() == thread:
+                on_entry(plain(callback) is not None)
             return plain(callback)
 
         return choose_callback

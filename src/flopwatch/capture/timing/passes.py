@@ -84,8 +84,8 @@ class Passes:
             self._notes.append("torch.profiler was running, and its overhead is in the times.")
         return replace(report, run=replace(report.run, notes=(*report.run.notes, *dict.fromkeys(self._notes))))
 
-    def _note_compiled_code(self) -> None:
-        self._is_compiled = True
+    def _note_compiled_code(self, runs_compiled: bool) -> None:
+        self._is_compiled |= runs_compiled
 
     def _time_step(self) -> float:
         self._prepare()

@@ -1,0 +1,1 @@
+"""Profiles one step of a script that knows nothing of flopwatch."""

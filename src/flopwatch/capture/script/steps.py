@@ -1,0 +1,216 @@
+"""Finds a script's steps: from its optimizers' steps, or else from its top-level module calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from flopwatch.capture.script.measurement import Measurement
+from flopwatch.report.records import Attention
+
+_EVALUATION_INSIDE = "It holds calls without gradients between its first forward pass and its optimizer step."
+_FORWARD_UNSEEN = "It starts with backward, since no module call showed its forward pass. Choose a later step."
+
+
+class InferenceSteps:
+    """A step is one round of top-level calls, with any backward passes. It ends before a module is called again."""
+
+    def __init__(self, number: int, attention: Attention) -> None:
+        self.measurement = Measurement(number, attention, "one round of top-level module calls, and nothing between")
+        self._calls: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
+
+    def count_call(self, module: nn.Module) -> None:
+        self._calls[module] = self._calls.get(module, 0) + 1
+        if self._calls[module] > self.measurement.step:
+            self.measurement.next_step()
+
+    @contextmanager
+    def measuring(self, module: nn.Module | None = None) -> Iterator[None]:
+        self.measurement.resume(module)
+        try:
+            yield
+        except BaseException:
+            self.measurement.forget_step()
+            raise
+        self.measurement.pause(is_whole=True)
+
+
+class TrainingSteps:
+    """A step runs from its first forward pass to the step of the leading optimizer, and of those right after it."""
+
+    def __init__(self, number: int, attention: Attention) -> None:
+        self.measurement = Measurement(number, attention, "from its first forward pass to its optimizer step's end")
+        self.optimizers: WeakSet[Optimizer] = WeakSet()
+        self.updates = 0
+        self._leader: int | None = None
+        self._updated: set[int] = set()
+        self._is_over = True
+        self._has_gradients = False
+        self._has_visible_start = False
+
+    @contextmanager
+    def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+        """A counter must not stay on past a call without gradients: leaving `inference_mode` would switch it off."""
+        measurement = self.measurement
+        if torch.is_grad_enabled() or self._has_gradients:
+            if measurement.is_running and self._is_evaluation(module):
+                measurement.facts.notes.append(_EVALUATION_INSIDE)
+        elif self._is_evaluation(module):
+            if not self._is_over and not self._updated:
+                measurement.forget_step()  # A frozen part of the model ran for this evaluation.
+            yield
+            return
+        self.go_on(module)
+        if measurement.is_wanted:
+            measurement.facts.add_call(args, kwargs)
+        try:
+            yield
+        finally:
+            if not self._has_gradients:
+                measurement.pause()
+
+    def backward_starts(self) -> None:
+        if not self._has_gradients:
+            is_first = self._is_over
+            self.go_on(is_visible_start=False)
+            self._has_gradients = True
+            self.measurement.facts.notes += [_FORWARD_UNSEEN] if is_first else []
+        self.measurement.facts.backward_passes += 1
+
+    @contextmanager
+    def update(self, optimizer: Optimizer, has_closure: bool) -> Iterator[None]:
+        # Its first weight tells an optimizer from others, also if the script makes it anew in each step.
+        key = id(next((weight for group in optimizer.param_groups for weight in group["params"]), optimizer))
+        if has_closure or not self.measurement.step:
+            self.go_on()
+        self.measurement.resume()
+        try:
+            yield
+        except BaseException:
+            self.start_again()
+            raise
+        self.measurement.facts.optimizers.append(type(optimizer).__name__)
+        if self._leader is None or key in self._updated:
+            self._leader = key
+        self.updates += 1
+        self._updated.add(key)
+        self._is_over |= key == self._leader
+        self._has_gradients = False
+        self.measurement.pause(is_whole=self._is_over)
+        if self._is_over and not self._has_visible_start:  # No module will say when the next step starts.
+            self.go_on(is_visible_start=False)
+            self._has_gradients = True
+
+    def start_again(self) -> None:
+        """The update did not happen, so the work before it was no step."""
+        if not self._is_over:
+            self.measurement.forget_step()
+            self._updated.clear()
+            self._has_gradients = False
+            if not self._has_visible_start:
+                self.go_on(is_visible_start=False)
+
+    def go_on(self, module: nn.Module | None = None, is_visible_start: bool = True) -> None:
+        if self._is_over:
+            self.measurement.next_step()
+            self._updated.clear()
+            self._is_over = False
+        self._has_visible_start |= is_visible_start
+        self._has_gradients |= torch.is_grad_enabled()
+        self.measurement.resume(module)
+
+    def _is_evaluation(self, module: nn.Module) -> bool:
+        """A call without gradients of what is being trained. A teacher is not, nor a generator on its critic's turn."""
+        if torch.is_grad_enabled():
+            return False
+        own = {id(weight) for weight in module.parameters()}
+        trains_it = [
+            any(id(weight) in own for group in optimizer.param_groups for weight in group["params"])
+            for optimizer in self.optimizers
+        ]
+        return any(trains_it) and (all(trains_it) or not getattr(module, "training", False))
+
+
+class StepFinder:
+    """Follows both kinds of step, until an optimizer's step shows that the script trains."""
+
+    def __init__(self, number: int, attention: Attention, on_measured: Callable[[], None]) -> None:
+        self._inference = InferenceSteps(number, attention)
+        self._training = TrainingSteps(number, attention)
+        self._on_measured: Callable[[], None] | None = on_measured
+
+    @property
+    def trains(self) -> bool:
+        return self._training.updates > 0
+
+    @property
+    def measurement(self) -> Measurement:
+        return self._training.measurement if self.trains else self._inference.measurement
+
+    def finish(self) -> None:
+        for steps in (self._training, self._inference):
+            steps.measurement.pause()
+            steps.measurement.drop_stand_in()
+
+    @contextmanager
+    def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._training.optimizers:
+                stack.enter_context(self._training.call(module, args, kwargs))
+            if self._may_be_inference():
+                self._inference.count_call(module)
+                if self._inference.measurement.is_wanted:
+                    self._inference.measurement.facts.add_call(args, kwargs)
+                stack.enter_context(self._inference.measuring(module))
+            self._tell_if_measured()
+            yield
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._training.optimizers:
+                self._training.backward_starts()
+            if self._may_be_inference():
+                stack.enter_context(self._inference.measuring())
+            yield
+
+    @contextmanager
+    def update(self, optimizer: Optimizer, has_closure: bool) -> Iterator[None]:
+        self._tell_if_measured()
+        with self._training.update(optimizer, has_closure):
+            yield
+
+    @contextmanager
+    def scaled_update(self) -> Iterator[None]:
+        """A GradScaler skips the optimizer's step when a gradient overflowed."""
+        updates = self._training.updates
+        yield
+        if self._training.updates == updates:
+            self._training.start_again()
+
+    def optimizer_made(self, optimizer: Optimizer) -> None:
+        self._training.optimizers.add(optimizer)
+
+    def compiled_code_starts(self, is_top_level: bool, runs_compiled: bool) -> None:
+        self._training.measurement.drop_stand_in()
+        if is_top_level and self._training.optimizers and torch.is_grad_enabled():
+            self._training.go_on()
+            self._tell_if_measured()
+        for steps in (self._training, self._inference):
+            steps.measurement.facts.is_compiled |= runs_compiled and steps.measurement.is_running
+
+    def _may_be_inference(self) -> bool:
+        return not self.trains and not self._training.measurement.is_running
+
+    def _tell_if_measured(self) -> None:
+        # While an optimizer has yet to step, the calls so far may be an evaluation or an accumulation.
+        is_certain = self.trains or not self._training.optimizers
+        if self._on_measured is not None and is_certain and self.measurement.is_done:
+            on_measured, self._on_measured = self._on_measured, None
+            on_measured()

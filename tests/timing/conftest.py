@@ -1,0 +1,11 @@
+import pytest
+
+from flopwatch.capture.timing import operators
+from flopwatch.capture.timing.clock import Clock
+from tests.timing.simulated import Time
+
+
+@pytest.fixture
+def simulated_time(monkeypatch):
+    monkeypatch.setattr(Clock, "mark", staticmethod(lambda: Time.now))
+    monkeypatch.setattr(operators, "_measured_tolls", operators.Tolls)

@@ -1,0 +1,69 @@
+"""Layers that take a known time on a simulated clock, so that times can be compared exactly on a loaded machine."""
+
+import torch
+from torch import nn
+
+import flopwatch as fw
+
+HARDWARE = fw.Hardware(name="Test device", peak_flops={"float32": 1e12}, bandwidth=1e11)
+
+
+class Time:
+    now = 0.0
+
+
+def wait(seconds):
+    """Python's time, in no operator."""
+    Time.now += seconds
+
+
+@torch.library.custom_op("timing_test::spend", mutates_args=())
+def spend(x: torch.Tensor, forward: float, backward: float) -> torch.Tensor:
+    """An operator's time."""
+    wait(forward)
+    return x.clone()
+
+
+spend.register_fake(lambda x, forward, backward: torch.empty_like(x))
+spend.register_autograd(
+    lambda context, gradient: (spend(gradient, context.backward_seconds, 0.0), None, None),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "backward_seconds", inputs[2]),
+)
+fw.rule(spend)(lambda call: fw.Cost(other_flops=call.args[0].numel))
+SPEND = "timing_test::spend"
+
+
+class Slow(nn.Module):
+    def __init__(self, forward=0.0, backward=0.0):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(4))
+        self.forward_seconds, self.backward_seconds = float(forward), float(backward)
+
+    def forward(self, x):
+        return torch.ops.timing_test.spend(x * self.weight, self.forward_seconds, self.backward_seconds)
+
+
+class Net(nn.Module):
+    """Forward: 1 + 20 in operators and 3 in Python. Backward: 40 + 5."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = Slow(1, 40)
+        self.block = nn.Sequential(Slow(20, 5))
+
+    def forward(self, x):
+        x = self.first(x)
+        wait(3)
+        return self.block(x)
+
+
+class SlowOptimizer(torch.optim.Optimizer):
+    def __init__(self, weights):
+        super().__init__(weights, {})
+
+    def step(self):
+        wait(7)
+
+
+def seconds_of(parts):
+    return {name: round(part.seconds, 2) for name, part in parts.items() if part.seconds and part.seconds > 0.01}
