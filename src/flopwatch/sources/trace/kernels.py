@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import sys
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+_ABSENT, _AMBIGUOUS = -1, -2
 
 
 class Kernel(NamedTuple):
@@ -21,42 +23,40 @@ class Kernel(NamedTuple):
     correlation: int
 
 
-class Kernels:
-    def __init__(self) -> None:
-        self.all: list[Kernel] = []
-        self.earlier = 0
-        """How many were launched before the recording began. Known after `join`, which leaves them out."""
+class Join(NamedTuple):
+    launched: dict[int, list[Kernel]]
+    """By the row of the event on the CPU."""
+    strays: list[Kernel]
+    """Those that no recorded event launched."""
+    earlier: int
+    """How many were launched before the recording began, and are left out."""
 
-    def add(self, name: str, *facts: int | None) -> None:
-        self.all.append(Kernel._make((sys.intern(name), *facts)))
 
-    def join(self, events: Iterable[tuple[int, bool, int]]) -> tuple[dict[int, list[Kernel]], list[Kernel]]:
-        """The kernels of each CPU event, and those of none.
+def join(kernels: Sequence[Kernel], events: Iterable[tuple[int, bool, int]]) -> Join:
+    """An event is its row, whether it is a launch, and its id: a launch's correlation, else its External id."""
+    operators = {kernel.external_id: _ABSENT for kernel in kernels}
+    launches = {kernel.correlation: _ABSENT for kernel in kernels}
+    first_launch = math.inf
+    for row, is_launch, id_ in events:
+        if is_launch:
+            first_launch = min(first_launch, id_)
+            if launches.get(id_) == _ABSENT:
+                launches[id_] = row
+        elif id_ in operators:
+            operators[id_] = row if operators[id_] == _ABSENT else _AMBIGUOUS
 
-        An event is given as its row, whether it is a launch, and its id: a launch's correlation, else its External id.
-        """
-        operators: dict[int, list[int]] = {kernel.external_id: [] for kernel in self.all}
-        launches: dict[int, list[int]] = {kernel.correlation: [] for kernel in self.all}
-        first_launch = None
-        for row, is_launch, id_ in events:
-            if is_launch and (first_launch is None or id_ < first_launch):
-                first_launch = id_
-            rows = (launches if is_launch else operators).get(id_)
-            if rows is not None:
-                rows.append(row)
-
-        launched: dict[int, list[Kernel]] = defaultdict(list)
-        strays = []
-        for kernel in self.all:
-            named, launch = operators[kernel.external_id], launches[kernel.correlation]
-            # Some releases repeat the correlation as the External id, which then names an unrelated operator.
-            is_certain = len(named) == 1 and kernel.external_id != kernel.correlation
-            rows = named if is_certain else launch or named
-            if rows:
-                launched[rows[0]].append(kernel)
-            # Launches are numbered in order, and a GPU may still be busy with the warm-up when the recording begins.
-            elif first_launch is not None and 0 <= kernel.correlation < first_launch:
-                self.earlier += 1
-            else:
-                strays.append(kernel)
-        return launched, strays
+    launched: dict[int, list[Kernel]] = defaultdict(list)
+    strays, earlier = [], 0
+    for kernel in kernels:
+        row, launch = operators[kernel.external_id], launches[kernel.correlation]
+        # Some releases repeat the correlation as the External id, which then names an unrelated operator.
+        if launch >= 0 and (row < 0 or kernel.external_id == kernel.correlation):
+            row = launch
+        if row >= 0:
+            launched[row].append(kernel)
+        # Launches are numbered in order, and a GPU may still be busy with the warm-up when the recording begins.
+        elif 0 <= kernel.correlation < first_launch < math.inf:
+            earlier += 1
+        else:
+            strays.append(kernel)
+    return Join(launched, strays, earlier)

@@ -24,11 +24,14 @@ class Levels:
         self._has_kernels = has_kernels
         self._price = lru_cache(maxsize=2**15)(_price)
 
-    def whole_price(self, node: Node, parent: Node | None) -> tuple[Charge, ...]:
-        """The price of an event and all inside it. Empty if the events inside it are to be priced instead."""
+    def whole_price(self, node: Node, is_redispatched: bool) -> tuple[Charge, ...]:
+        """The price of an event and all inside it. Empty if the events inside it are to be priced instead.
+
+        `is_redispatched` says that this event, or one around it, repeats the name of its parent.
+        """
         op = node.label.op
         rule = table.find(op) if op else None
-        if rule is None or (node.children and _hands_on(node, parent, rule)):
+        if rule is None or (node.children and _hands_on(node, rule, is_redispatched)):
             return ()
         charges = self._price(node.label, _list_dtype(node))
         # On a CPU, a foreach operator calls the plain one on each tensor, so a list that was not recorded is no loss.
@@ -57,7 +60,7 @@ def _price(label: Label, list_dtype: str) -> tuple[Charge, ...]:
     return charges
 
 
-def _hands_on(node: Node, parent: Node | None, rule: table.Rule) -> bool:
+def _hands_on(node: Node, rule: table.Rule, is_redispatched: bool) -> bool:
     """Whether an operator that has a rule only passes its work to the events inside it."""
     if node.kernels:
         return False
@@ -68,8 +71,8 @@ def _hands_on(node: Node, parent: Node | None, rule: table.Rule) -> bool:
     # Some composites have a kernel of their own for one device or layout. Then nothing inside them computes.
     if rule.is_builtin and node.label.op in _COMPOSITES and _computes_inside(node):
         return True
-    # vmap enters each operator twice with one sample's shapes, and so it does the batched operators inside.
-    return parent is not None and parent.label == node.label and any(map(_is_entered_twice, node.children))
+    # vmap enters each operator twice, the batched ones too. Inside a real kernel it is switched off.
+    return is_redispatched and any(map(_is_entered_twice, node.descendants()))
 
 
 def may_compute(op: str) -> bool:
@@ -83,12 +86,14 @@ def _computes_inside(node: Node) -> bool:
 
 
 def _is_entered_twice(node: Node) -> bool:
-    return bool(node.label.arguments) and any(child.label == node.label for child in node.children)
+    """Views, and copies of a conjugate, may be so anywhere."""
+    label = node.label
+    return bool(label.arguments) and label.op != "aten::copy_" and any(child.label == label for child in node.children)
 
 
 def _is_out_form(inner: Node, outer: Node) -> bool:
     """Many operators allocate their result, and call themselves with it as one more argument."""
-    if len(inner.label.arguments) <= len(outer.label.arguments):
+    if len(inner.label.arguments) <= len(outer.label.arguments) or _has_child(inner, inner.label.name):
         return False
     own, given = _arguments(inner.label), _arguments(outer.label)
     return len(own) > len(given) and isinstance(own[-1], TensorSpec)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import heapq
 import re
+import sys
 from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from flopwatch.errors import InputError
 from flopwatch.rules import table
 from flopwatch.sources.trace.arguments import has_shapes, pack_arguments
-from flopwatch.sources.trace.kernels import Kernel, Kernels
+from flopwatch.sources.trace.kernels import Join, Kernel, join
 from flopwatch.sources.trace.limits import MAX_EVENT_DEPTH
 from flopwatch.sources.trace.names import BACKWARD_NODE, MODULE, is_marker, operator_name
 
@@ -72,7 +74,7 @@ class Timeline:
     """Takes events in any order. Nesting is implied by time alone, so nothing is known until the last one is in."""
 
     def __init__(self) -> None:
-        self.kernels = Kernels()
+        self.kernels: list[Kernel] = []
         self.steps: dict[int, tuple[int, int]] = {}
         """The start and end of each ProfilerStep."""
         self.operators = 0
@@ -101,22 +103,28 @@ class Timeline:
         elif category == "kernel" or category in _COPY_CATEGORIES:
             copied = max(_number(args, "bytes"), 0) if category in _COPY_CATEGORIES else None
             ids = _number(args, "External id" if "External id" in args else "external id"), _number(args, "correlation")
-            self.kernels.add(name, *_span(event), _number(args, "device"), copied, *ids)
+            self.kernels.append(Kernel(sys.intern(name), *_span(event), _number(args, "device"), copied, *ids))
 
     @property
     def span(self) -> tuple[int, int]:
         """From the first event to the last, on any thread or device."""
-        ends = max(self._ends), max((kernel.end for kernel in self.kernels.all), default=0)
+        ends = max(self._ends), max((kernel.end for kernel in self.kernels), default=0)
         return min(self._starts), max(ends)
 
+    @cached_property
+    def joined(self) -> Join:
+        rows = (row for rows in self._operator_threads() for row in rows if self._ids[row] != NONE)
+        return join(self.kernels, ((row, self._labels[row] is _LAUNCH, self._ids[row]) for row in rows))
+
     def roots(self) -> Iterator[Node]:
-        """The outermost events of all threads, by their start. Kernels that nothing launched come as nameless ones."""
-        threads = [rows for rows in self._threads.values() if any(self._labels[row] is not _LAUNCH for row in rows)]
-        ids = ((row, self._labels[row] is _LAUNCH, self._ids[row]) for rows in threads for row in rows)
-        launched, strays = self.kernels.join((row, is_launch, id_) for row, is_launch, id_ in ids if id_ != NONE)
-        yield from heapq.merge(*(self._nest(rows, launched) for rows in threads), key=lambda node: node.start)
-        for kernel in strays:
+        """The outermost events of all threads, by their start. Then one for each kernel that none launched."""
+        yield from heapq.merge(*map(self._nest, self._operator_threads()), key=lambda node: node.start)
+        for kernel in self.joined.strays:
             yield Node(NONE, _LAUNCH, kernel.start, kernel.start, NONE, [kernel])
+
+    def _operator_threads(self) -> list[array[int]]:
+        """Some releases give the launches another thread id than the operators, and then they tell nothing."""
+        return [rows for rows in self._threads.values() if any(self._labels[row] is not _LAUNCH for row in rows)]
 
     def _add_operator(self, position: int, event: Mapping[str, Any], name: str, args: Mapping[str, Any]) -> None:
         op, hierarchy = operator_name(name, args), str(args.get("Module Hierarchy", ""))
@@ -141,8 +149,8 @@ class Timeline:
         self._sequences.append(sequence)
         self._ids.append(id_)
 
-    def _nest(self, rows: array[int], launched: Mapping[int, list[Kernel]]) -> Iterator[Node]:
-        starts, ends = self._starts, self._ends
+    def _nest(self, rows: array[int]) -> Iterator[Node]:
+        starts, ends, launched = self._starts, self._ends, self.joined.launched
         # Of events that start together the longer comes first. One integer is a smaller key than a pair.
         ordered = array("q", sorted(rows, key=lambda row: (starts[row] << 64) - ends[row]))
         stack: list[Node] = []

@@ -47,11 +47,11 @@ class Totals:
         notes = (
             _steps_note(timeline, step),
             device_note,
-            _earlier_note(timeline.kernels.earlier),
+            _earlier_note(timeline.joined.earlier),
             "A trace does not hold parameters." if timeline.has_modules else _NO_MODULES,
         )
         start, end = timeline.span if step is None else timeline.steps[step]
-        what = "The sum of the GPU's kernels and copies" if timeline.kernels.all else "The sum of the CPU's events"
+        what = "The sum of the GPU's kernels and copies" if timeline.kernels else "The sum of the CPU's events"
         span = f"{'trace' if step is None else 'step'} spans {units.seconds((end - start) / 1e9)}"
         method = f"{what}, as torch.profiler timed them. By the clock, the {span}."
         return Report(

@@ -42,18 +42,21 @@ class Walk:
         self.places = Places(timeline.has_modules)
         self._timeline = timeline
         self._window = window
-        self._has_kernels = bool(timeline.kernels.all)
+        self._has_kernels = bool(timeline.kernels)
         self._levels = Levels(self._has_kernels)
 
     def __iter__(self) -> Iterator[Work]:
         for root in self._timeline.roots():
-            yield from self._visit(root, None, Place(), ())
+            yield from self._visit(root, None, Place(), (), is_redispatched=False)
 
-    def _visit(self, node: Node, parent: Node | None, around: Place, outer: tuple[int, ...]) -> Iterator[Work]:
+    def _visit(
+        self, node: Node, parent: Node | None, around: Place, outer: tuple[int, ...], is_redispatched: bool
+    ) -> Iterator[Work]:
         place = self.places.enter(node, around, parent)
         is_repeat = parent is not None and parent.label.name == node.label.name
         positions = (node.position, *outer) if is_repeat else (node.position,)
-        charges = self._levels.whole_price(node, parent)
+        is_redispatched = is_redispatched or (is_repeat and bool(node.label.op))
+        charges = self._levels.whole_price(node, is_redispatched)
         if self._window is None or self._window[0] <= node.start < self._window[1]:
             self.places.count_call(node, place)
             if charges:
@@ -64,7 +67,7 @@ class Walk:
             recomputed = recomputed_children(node, place)
             for index, child in enumerate(node.children):
                 inside = place._replace(phase="recompute") if index < recomputed else place
-                yield from self._visit(child, node, inside, positions)
+                yield from self._visit(child, node, inside, positions, is_redispatched)
 
     def _own_work(self, node: Node, place: Place, positions: tuple[int, ...]) -> Iterator[Work]:
         """What an event does beside the events inside it."""
