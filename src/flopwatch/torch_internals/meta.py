@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.utils._device
+from torch.nn.attention import SDPBackend
 
 storage_key: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 """The same number for all tensors on one storage, also on the meta device, for as long as the storage lives."""
@@ -74,6 +76,15 @@ def returns_only_its_first_argument(function: Any) -> bool:
         return False
     first, result = schema.arguments[0].alias_info, schema.returns[0].alias_info
     return first is not None and result is not None and first.is_write and first.before_set == result.before_set
+
+
+def picks_fused_attention(*args: Any, **kwargs: Any) -> bool:
+    """For the arguments of scaled_dot_product_attention, whose values are not read."""
+    return bool(torch._fused_sdp_choice(*args, **kwargs) != SDPBackend.MATH.value)
+
+
+FUSED_OPTIMIZER_DEVICES = (sys.modules["torch.optim.optimizer"], "_get_fused_kernels_supported_devices")
+"""The owner and the name of the function that lists where `fused=True` is allowed."""
 
 
 def note_factory_functions() -> None:

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from flopwatch.capture.holders import held_tensors
 from flopwatch.capture.memory.ledger import Kind, Ledger
 from flopwatch.capture.nesting import tensors_of
 from flopwatch.capture.recorder import Args, Kwargs
@@ -55,6 +56,7 @@ class MemoryTracker:
         """Around the watch. Inputs and optimizer state that are not named here are found when they are used."""
         self._meet_members()
         self._meet(tensors_of(inputs), "other", "")
+        self._meet((container[key] for container, key in held_tensors(inputs)), None, "")
         if optimizer is not None:
             self._meet_state(optimizer)
         with ExitStack() as stack:
@@ -77,7 +79,7 @@ class MemoryTracker:
             return operator.run(*args, **kwargs) if execute is None else execute(operator, args, kwargs)
         if self._members != len(self._watch.inventory.members):
             self._meet_members()
-        module, phase = self._watch.position.now()
+        module, phase = self._watch.position.now(operator.name)
         if operator.name != "aten::lift_fresh":  # Its argument was made just now, from Python's numbers.
             self._meet(tensors_of((args, kwargs)), None, module)
 

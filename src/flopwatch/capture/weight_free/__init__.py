@@ -11,6 +11,7 @@ Inside the block, `count` and `Counter` on this thread are weight-free, and thei
 A `count` puts its arguments back as they were, so the cache above keeps the length of the prompt.
 """
 
+from flopwatch.capture.weight_free.blame import NeedsRealRunError
 from flopwatch.capture.weight_free.session import WeightFree, current_session
 
-__all__ = ["WeightFree", "current_session"]
+__all__ = ["NeedsRealRunError", "WeightFree", "current_session"]

@@ -8,20 +8,53 @@ from typing import Any
 
 import torch
 
-from flopwatch.torch_internals.dispatch import operator_of, overriding_autograd
+from flopwatch.capture.weight_free.layouts import CPU, mapped
+from flopwatch.torch_internals import autograd
+from flopwatch.torch_internals.dispatch import Operator, operator_of, overriding_autograd
+from flopwatch.torch_internals.meta import hidden_from_modes, picks_fused_attention
 
 _aten = torch.ops.aten
 _ATTENTION = operator_of(_aten.scaled_dot_product_attention.default)
+_KEEPS_SCORES = "keeps_scores"
+BACKWARD_KERNELS = tuple(f"aten::_scaled_dot_product_{name}_attention_backward" for name in ("flash", "efficient"))
 
 
-def fusing_attention(applies: Callable[[], bool]) -> AbstractContextManager[None]:
+def fusing(applies: Callable[[], bool]) -> AbstractContextManager[None]:
     """Process-wide, for the calls during which `applies()`. A function mode would miss a checkpoint's second run."""
 
     def attend(*args: Any, **kwargs: Any) -> Any:
         result = _fused(*args, **kwargs) if applies() else None
-        return _ATTENTION.run_composite(args, kwargs) if result is None else result
+        if result is None:
+            return _ATTENTION.run_composite(args, kwargs)
+        if result.grad_fn is not None and not _cpu_would_fuse(args, kwargs):
+            result.grad_fn.metadata[_KEEPS_SCORES] = True
+        return result
 
     return overriding_autograd(_ATTENTION, attend, ("Meta",))
+
+
+def decompose(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """In inference mode the override above is skipped, and attention reaches the modes whole."""
+    result = _fused(*args, **kwargs) if operator is _ATTENTION else None
+    return operator.run_decomposed(args, kwargs) if result is None else result
+
+
+def facts_on_cpu() -> dict[str, Any]:
+    """Of the running backward kernel. Where a CPU keeps the scores, computing them again is not counted."""
+    node = autograd.current_node()
+    return {_KEEPS_SCORES: True} if node is not None and _KEEPS_SCORES in node.metadata else {}
+
+
+def _cpu_would_fuse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def one_row(tensor: torch.Tensor) -> torch.Tensor:
+        step = min(tensor.stride(-1), 2) if tensor.ndim else 0
+        strides = [*[0] * (tensor.ndim - 1), step][: tensor.ndim]
+        return torch.empty_strided(
+            tensor.shape, strides, dtype=tensor.dtype, requires_grad=tensor.requires_grad, device=CPU
+        )
+
+    with hidden_from_modes():
+        return picks_fused_attention(*mapped(torch.Tensor, one_row, args), **mapped(torch.Tensor, one_row, kwargs))
 
 
 def _fused(

@@ -9,13 +9,15 @@ import torch
 from torch import nn
 
 from flopwatch.capture.weight_free import choices, kernels
+from flopwatch.capture.weight_free.attention import decompose
 from flopwatch.capture.weight_free.blame import CannotKnowError, blamed, needs_values
 from flopwatch.capture.weight_free.layouts import CPU, META, Layout, flat_tensors, mapped
-from flopwatch.capture.weight_free.memo import ForeignError, Maker, NotMetaError, maker_of, scan
+from flopwatch.capture.weight_free.leftovers import Leftovers
+from flopwatch.capture.weight_free.memo import PLAIN_TENSORS, ForeignError, Maker, NotMetaError, maker_of, scan
 from flopwatch.capture.weight_free.shadows import Shadows
 from flopwatch.torch_internals import meta
 from flopwatch.torch_internals.dispatch import Mode, Operator, fake_mode, operator_of, wraps_other_tensors
-from flopwatch.torch_internals.meta import hidden_from_modes
+from flopwatch.torch_internals.meta import has_storage, hidden_from_modes, storage_key
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -36,10 +38,12 @@ class _Plan:
         tags = set(function.tags) if self.is_ours else set()
         self.is_aten = name.startswith("aten::")
         self.is_literal = name == "aten::lift_fresh"
+        self.is_empty = name == "aten::empty"
         self.is_copy = name == "aten::_to_copy"
         self.takes_device = "device" in operator.argument_names
         self.changes_layout = torch.Tag.inplace_view in tags or name in ("aten::set_", "aten::resize_")
-        self.is_view = self.is_aten and not operator.written and meta.returns_aliases(function)
+        aliases = self.is_aten and (meta.returns_aliases(function) or name == "aten::_unsafe_view")
+        self.is_view = aliases and not operator.written
         self.is_in_place = self.is_aten and meta.returns_only_its_first_argument(function) and not self.changes_layout
         self.is_pure = self.is_aten and not operator.written and not self.is_view
         self.kernel = None if operator.written else kernels.KERNELS.get(name)
@@ -57,6 +61,7 @@ class Executor(Mode):
     def __init__(self) -> None:
         super().__init__()
         self.shadows = Shadows()
+        self.leftovers = Leftovers(self.shadows)
         self.models: list[nn.Module] = []
         """They give modules their names in errors."""
         self.saw_autocast = False
@@ -69,7 +74,7 @@ class Executor(Mode):
         operator = operator_of(func)
         if operator.is_composite and operator.decomposes(args):
             with self:
-                return operator.run_decomposed(args, kwargs or {})
+                return decompose(operator, args, kwargs or {})
         return self.run(operator, args, kwargs or {})
 
     def run(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -80,8 +85,11 @@ class Executor(Mode):
         if plan.is_ours and fake_mode() is None:
             try:
                 with hidden_from_modes():
-                    if plan.is_view and type(args[0]) is torch.Tensor and args[0].is_meta:
-                        return operator.run(*args, **kwargs)
+                    if plan.is_view and type(args[0]) in PLAIN_TENSORS and args[0].is_meta:
+                        result = operator.run(*args, **kwargs)
+                        if has_storage(args[0]) and storage_key(args[0]) in self.shadows.contents:
+                            self.leftovers.add(result)
+                        return result
                     try:
                         return self._run_on_meta(plan, operator, args, kwargs)
                     except NotMetaError:
@@ -102,10 +110,16 @@ class Executor(Mode):
             return reader(self.shadows.read(twin).clone())
 
     def _run_on_twins(self, plan: _Plan, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-        """Integers that are made on the CPU, or sent there, stay real: torch reads sizes and lengths from memory."""
+        """Integers on the CPU stay real where that is free, since torch keeps sizes and lengths in plain memory."""
         shadows = self.shadows
+        if plan.is_view and not args[0].is_meta and _is_integral(args[0].dtype):
+            return operator.run(*args, **kwargs)
         if plan.is_literal:
-            return shadows.holding(args[0]) if args[0].is_floating_point() else args[0]
+            literal = shadows.holding(args[0])
+            self.leftovers.add(literal)
+            return literal
+        if plan.is_empty and kwargs.get("device") == CPU and kwargs.get("dtype") is torch.int64 and len(args[0]) == 1:
+            return operator.run(*args, **kwargs)
         originals: dict[int, torch.Tensor] = {}
 
         def twin_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -119,8 +133,10 @@ class Executor(Mode):
         if options.get("pin_memory"):
             options["pin_memory"] = False
         result = self._run_on_meta(plan, operator, twins, options)
-        if plan.is_copy and kwargs.get("device") == CPU and not result.is_floating_point() and shadows.known(result):
-            return shadows.read(result).clone()
+        if kwargs.get("device") == CPU and isinstance(result, torch.Tensor) and (known := shadows.known(result)):
+            if plan.is_copy and _is_integral(result.dtype):
+                return shadows.read(result).clone()
+            known.recipe.is_for_meta = False
         return mapped(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
     def _run_on_meta(self, plan: _Plan, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -151,6 +167,7 @@ class Executor(Mode):
                 shadows.derive(plan.on_cpu, (example, *args[1:]), kwargs, result)
         elif shadows.are_known(tensors):
             shadows.derive(plan.on_cpu, args, kwargs, result)
+            self.leftovers.add(result)
         elif plan.guess is not None:
             plan.guess(shadows, operator, args, kwargs, result)
         return result
@@ -191,6 +208,10 @@ class Executor(Mode):
             args, kwargs = mapped(torch.Tensor, lambda t: Layout.of(t) if id(t) in targets else t, (args, kwargs))
             if shadows.are_known([tensor for tensor in tensors if id(tensor) not in targets]):
                 shadows.derive(plan.on_cpu, args, kwargs, result)
+
+
+def _is_integral(dtype: torch.dtype) -> bool:
+    return not dtype.is_floating_point and not dtype.is_complex
 
 
 def _fills_its_storage(tensor: torch.Tensor) -> bool:

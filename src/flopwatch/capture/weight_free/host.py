@@ -17,7 +17,7 @@ from flopwatch.capture.shared import replaced
 from flopwatch.capture.weight_free.executor import Executor
 from flopwatch.capture.weight_free.layouts import CPU, META, mapped
 from flopwatch.torch_internals.dispatch import fake_mode
-from flopwatch.torch_internals.meta import handles_its_operators, note_factory_functions
+from flopwatch.torch_internals.meta import FUSED_OPTIMIZER_DEVICES, handles_its_operators, note_factory_functions
 
 Function = Callable[..., Any]
 Replacement = Callable[..., Any]
@@ -87,4 +87,5 @@ _REPLACEMENTS: tuple[tuple[Any, str, Replacement], ...] = (
     (torch, "is_autocast_enabled", _meta_as_cpu),
     (torch, "get_autocast_dtype", _meta_as_cpu),
     (torch.autocast, "__init__", _make_autocast),
+    (*FUSED_OPTIMIZER_DEVICES, lambda executor, original: [*original(), "meta"]),
 )

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from flopwatch.capture.weight_free.blame import needs_values
+from flopwatch.capture.weight_free.blame import calling_module, needs_values
 from flopwatch.capture.weight_free.layouts import CPU, META, flat_tensors, mapped
 from flopwatch.capture.weight_free.shadows import Shadows
 from flopwatch.torch_internals.dispatch import Operator
@@ -21,7 +21,7 @@ _MASKS = (torch.bool, torch.uint8)
 def computed(shadows: Shadows, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run the call on the CPU now."""
     if operator.written or not shadows.are_known(flat_tensors((args, tuple(kwargs.values())))):
-        raise needs_values("item, bool, int or float" if operator.name.endswith("scalar_dense") else operator.name)
+        raise needs_values(operator.name)
     args, kwargs = mapped(torch.device, lambda _: CPU, mapped(torch.Tensor, shadows.read, (args, kwargs)))
     return mapped(torch.Tensor, shadows.holding, operator.run(*args, **kwargs))
 
@@ -94,11 +94,34 @@ def _grouped_mm(shadows: Shadows, operator: Operator, args: tuple[Any, ...], kwa
     return torch.empty(*groups, left.shape[-2], right.shape[-1], dtype=dtype, device=META)
 
 
+def _embedding(shadows: Shadows, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Else a sequence longer than a model's table of positions would get a report, though it cannot run."""
+    table, known = args[0], shadows.known(args[1])
+    if known is not None and not known.recipe.assumptions and args[1].numel():
+        low, high = map(int, known.compute().aminmax())
+        if low < 0 or high >= len(table):
+            index = low if low < 0 else high
+            raise IndexError(f"index out of range in self: an embedding of {len(table)} rows was given {index}")
+    return NotImplemented
+
+
+def _scalar(shadows: Shadows, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if shadows.known(args[0]) is not None:
+        return shadows.read(args[0]).item()
+    # Adafactor and the like read norms only to scale their update. LBFGS reads them to decide how much work to do.
+    caller = calling_module()
+    if args[0].is_floating_point() and caller.startswith("torch.optim.") and not caller.endswith("lbfgs"):
+        return 0.75
+    raise needs_values("item, bool, int or float")
+
+
 def _histc(shadows: Shadows, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return args[0].new_empty(operator.argument("bins", args, kwargs))
 
 
 KERNELS: dict[str, Kernel] = {
+    "aten::_local_scalar_dense": _scalar,
+    "aten::embedding": _embedding,
     "aten::index": _index,
     "aten::masked_select": _masked_select,
     "aten::repeat_interleave": _repeat_interleave,

@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from flopwatch.capture.weight_free.layouts import META, flat_tensors
 from flopwatch.torch_internals.meta import handles_its_operators, has_storage, storage_key
 
 Maker = Callable[[], Any]
 
-_PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 _NUMBERS = frozenset({float, bool, complex})
 _EXACT = frozenset({int, str, type(None), torch.dtype, torch.layout, torch.memory_format})
 
@@ -32,8 +33,8 @@ def scan(values: Iterable[Any], key: list[Hashable], tensors: list[torch.Tensor]
         kind = type(value)
         if kind in _EXACT:
             key.append(value)
-        elif kind in _PLAIN_TENSORS or isinstance(value, torch.Tensor):
-            if kind not in _PLAIN_TENSORS and handles_its_operators(value):
+        elif kind in PLAIN_TENSORS or isinstance(value, torch.Tensor):
+            if kind not in PLAIN_TENSORS and (handles_its_operators(value) or is_lazy(value)):
                 raise ForeignError
             if not value.is_meta:
                 raise NotMetaError

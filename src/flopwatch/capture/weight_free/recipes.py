@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flopwatch.capture.weight_free.layouts import CPU, Layout, flat_tensors, mapped
+from flopwatch.capture.weight_free.layouts import CPU, META, Layout, flat_tensors, mapped
 
 
 class Known(NamedTuple):
@@ -37,7 +37,7 @@ class Known(NamedTuple):
 class Recipe:
     """One call. It fills a copy of each storage that the call writes, and then a new storage for each result."""
 
-    __slots__ = ("arguments", "assumptions", "function", "inputs", "results", "storages", "written")
+    __slots__ = ("arguments", "assumptions", "function", "inputs", "is_for_meta", "results", "storages", "written")
 
     def __init__(
         self,
@@ -57,13 +57,17 @@ class Recipe:
         self.assumptions: frozenset[str] = frozenset([assumption] if assumption else ()).union(
             *[known.recipe.assumptions for known in inputs]
         )
+        self.is_for_meta = (
+            not inputs or arguments[1].get("device") == META or any(known.recipe.is_for_meta for known in inputs)
+        )
+        """False if the code asked for a real device, and got the meta device only because of the session."""
         self.storages: list[torch.UntypedStorage] | None = None
 
     @classmethod
     def holding(cls, storage: torch.UntypedStorage) -> Recipe:
         """Values that exist already. They are only ever read."""
         recipe = cls(None)
-        recipe.storages = [storage]
+        recipe.storages, recipe.is_for_meta = [storage], False
         return recipe
 
     def run(self) -> None:
@@ -72,7 +76,7 @@ class Recipe:
         copies = {known[:2]: known.storage.cpu().clone() for known in self.written}
 
         def tensor_of(known: Known) -> torch.Tensor:
-            return known.layout.on(copies[known[:2]] if known[:2] in copies else known.storage).cpu()
+            return known.layout.on(copies.get(known[:2], known.storage)).cpu()
 
         arguments = mapped(Layout, Layout.blank, mapped(Known, tensor_of, self.arguments))
         args, kwargs = mapped(torch.device, lambda _: CPU, arguments)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -15,23 +14,24 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from flopwatch.capture.facts import Facts
+from flopwatch.capture.holders import held_tensors
 from flopwatch.capture.module_calls import Proceed, around_module_calls
 from flopwatch.capture.nesting import tensors_of
 from flopwatch.capture.recorder import active_recorders
 from flopwatch.capture.shared import Shared
 from flopwatch.capture.state import SavedState
-from flopwatch.capture.watch import Watch, _eager
-from flopwatch.capture.weight_free import choices
-from flopwatch.capture.weight_free.attention import fusing_attention
-from flopwatch.capture.weight_free.blame import explained
+from flopwatch.capture.watch import Watch, eager
+from flopwatch.capture.weight_free import attention, choices
+from flopwatch.capture.weight_free.blame import explained, warn_the_user
 from flopwatch.capture.weight_free.executor import Executor
 from flopwatch.capture.weight_free.host import bridging_host
-from flopwatch.capture.weight_free.layouts import CPU
+from flopwatch.capture.weight_free.layouts import CPU, Layout
 from flopwatch.capture.weight_free.swap import Swap
 from flopwatch.progress import Progress
 from flopwatch.report.report import Report
 from flopwatch.torch_internals.dispatch import without_modes
-from flopwatch.torch_internals.meta import handles_its_operators, has_storage
+from flopwatch.torch_internals.meta import handles_its_operators, has_storage, storage_key
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ def _call_module(proceed: Proceed, module: nn.Module, /, *args: Any, **kwargs: A
 @contextmanager
 def _process_wide_changes() -> Iterator[None]:
     with (
-        fusing_attention(lambda: _local.session is not None),
+        attention.fusing(lambda: _local.session is not None),
         bridging_host(_current_executor),
         around_module_calls(_call_module),
     ):
@@ -124,6 +124,7 @@ class WeightFree:
                     ones = partial(torch.ones, tensor.shape, dtype=tensor.dtype, device=CPU)
                     shadows.derive(ones, (), {}, tensor, assumption=ONES)
             adopted: T = self._swap.visit(inputs)
+            self._hand_over_copies(adopted)
         return adopted
 
     def attach(self, watch: Watch) -> None:
@@ -137,6 +138,8 @@ class WeightFree:
 
         watch.inventory.on_stranger = admit
         self._adopt_model(watch.inventory.model)
+        watch.recorder.decompose = attention.decompose
+        watch.recorder.fixed_facts.update(dict.fromkeys(attention.BACKWARD_KERNELS, self._facts_of_attention))
         if not active_recorders():  # Else another counter lies between the two, and has to see each call.
             watch.recorder.execute = self.executor.run
 
@@ -162,22 +165,38 @@ class WeightFree:
         run = replace(report.run, weight_free=True, notes=tuple(dict.fromkeys([*report.run.notes, *notes])))
         return replace(report, run=run)
 
+    def _facts_of_attention(self, *call: Any) -> Facts:
+        device = self.executor.leftovers.device
+        return attention.facts_on_cpu() if device is None or device == CPU else {}
+
+    def _hand_over_copies(self, inputs: Any) -> None:
+        """A cache frees its tensors as it grows. Those that are saved to be put back would stay in the peak memory."""
+        copies: dict[int, torch.UntypedStorage] = {}
+        for container, key in list(held_tensors(inputs)):
+            tensor = container[key]
+            if id(container) in self._swap.seen and _is_plain_meta(tensor) and not tensor.requires_grad:
+                if storage_key(tensor) not in copies:
+                    copies[storage_key(tensor)] = self.executor.shadows.copy_of(tensor.untyped_storage())
+                container[key] = Layout.of(tensor).on(copies[storage_key(tensor)])
+
     def _start(self, stack: ExitStack) -> None:
         state = SavedState()
         state.save_random_state()
         stack.callback(state.restore)
         stack.callback(self._finish)
         self.executor.saw_autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
-        stack.enter_context(_eager)
+        stack.enter_context(eager)
         stack.enter_context(_changes)
         stack.enter_context(self.executor)
 
     def _finish(self) -> None:
+        with without_modes():
+            self.executor.leftovers.make_real()
         self.executor.shadows.clear()
         self.executor.models.clear()
         if self.executor.saw_autocast:
             self._progress.clear()
-            warnings.warn(AUTOCAST, stacklevel=6)
+            warn_the_user(AUTOCAST)
 
     def _adopt_model(self, model: Any) -> None:
         if model is None or id(model) in self._swap.seen:
@@ -185,6 +204,7 @@ class WeightFree:
         known = set(self._swap.seen) if not isinstance(model, nn.Module) else None
         with self._own_work():
             self._swap.visit_callable(model)
+        self.executor.leftovers.device = self.executor.leftovers.device or self._swap.device
         if known is None:
             self.executor.models.append(model)
         else:
@@ -199,5 +219,8 @@ class WeightFree:
 
 def _looks_like_ids(tensor: torch.Tensor) -> bool:
     """Lengths and counts have fewer dimensions. Assuming those would make up the amount of work."""
-    is_plain = tensor.is_meta and not handles_its_operators(tensor) and has_storage(tensor)
-    return is_plain and tensor.ndim >= 2 and not tensor.is_floating_point() and tensor.is_contiguous()
+    return _is_plain_meta(tensor) and tensor.ndim >= 2 and not tensor.is_floating_point() and tensor.is_contiguous()
+
+
+def _is_plain_meta(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta and not handles_its_operators(tensor) and has_storage(tensor)

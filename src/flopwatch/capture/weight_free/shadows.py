@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from flopwatch.capture.weight_free.blame import NeedsRealRunError
 from flopwatch.capture.weight_free.layouts import META, Layout, flat_tensors, mapped
 from flopwatch.capture.weight_free.recipes import Known, Recipe
-from flopwatch.errors import InputError
 from flopwatch.torch_internals.meta import has_storage, key_of_storage, storage_key
 
 MAX_BYTES = 512 * 2**20
@@ -104,7 +104,7 @@ class Shadows:
             return tensor
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else "sparse"
-            raise InputError(f"A weight-free run cannot follow {kind} tensors. Count this model in a real run.")
+            raise NeedsRealRunError(f"A weight-free run cannot follow {kind} tensors. Count this model in a real run.")
         real = tensor.untyped_storage()
         if key_of_storage(real) not in self._twins:
             storage = torch.UntypedStorage(real.nbytes(), device=META)
@@ -112,6 +112,12 @@ class Shadows:
             if not _is_weight(tensor):
                 self._assign(storage, Recipe.holding(real), 0)
         return Layout.of(tensor).on(self._twins[key_of_storage(real)][1])
+
+    def copy_of(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        copy = torch.UntypedStorage(storage.nbytes(), device=META)
+        if entry := self.contents.get(key_of_storage(storage)):
+            self._assign(copy, *entry[:2])
+        return copy
 
     def _assign(self, storage: torch.UntypedStorage, recipe: Recipe, slot: int) -> None:
         key, contents = key_of_storage(storage), self.contents

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 
+from flopwatch.capture.holders import may_hold_tensors
 from flopwatch.capture.weight_free.layouts import META
 from flopwatch.capture.weight_free.shadows import Shadows
 from flopwatch.torch_internals import meta
@@ -31,20 +31,18 @@ _BARE = frozenset({dict, OrderedDict, set, list})
 
 
 class Swap:
-    """A run writes meta tensors into attributes and caches, so the contents of each are saved. Use it hidden from modes."""
+    """A run writes meta tensors into attributes and caches, so all their contents are saved. Use it without modes."""
 
     def __init__(self, shadows: Shadows) -> None:
         self.seen: dict[int, Any] = {}
         """By `id`: the modules, containers and objects that will be put back."""
+        self.device: torch.device | None = None
+        """That of the first real parameter."""
         self._shadows = shadows
         self._twins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._empty: list[Any] = []
         self._filled: list[tuple[Any, list[Any]]] = []
         self._undo = ExitStack()
-
-    @property
-    def found_real_weights(self) -> bool:
-        return any(isinstance(real, nn.Parameter) for real, _ in self._twins.values())
 
     def visit(self, value: Any, depth: int = _DEPTH) -> Any:
         """`value`, changed in place where it can be, or else what takes its place."""
@@ -67,7 +65,7 @@ class Swap:
         elif isinstance(value, dict | list | set | deque):
             if len(value) <= _MAX_ITEMS:
                 self._visit_container(value, depth - 1)
-        elif _may_hold_tensors(value):
+        elif may_hold_tensors(value):
             self.seen[id(value)] = value
             self._visit_container(vars(value), depth - 1)
         return value
@@ -109,7 +107,7 @@ class Swap:
             return None if value.is_meta else self._twin(value)
         if isinstance(value, nn.Module | Optimizer | FunctionType | functools.partial) or inspect.ismethod(value):
             self.visit_callable(value, depth - 1)
-        elif isinstance(value, list | tuple | dict) or _may_hold_tensors(value):
+        elif isinstance(value, list | tuple | dict) or may_hold_tensors(value):
             items = (
                 value
                 if isinstance(value, list | tuple)
@@ -142,6 +140,9 @@ class Swap:
 
     def _visit_optimizer(self, optimizer: Optimizer) -> None:
         self.seen[id(optimizer)] = optimizer
+        # Step counts stay real, so that a copy of the state still has their values.
+        counts = (state.get("step") for state in optimizer.state.values())
+        self._twins.update({id(count): (count, count) for count in counts if isinstance(count, torch.Tensor)})
         self._visit_container(vars(optimizer), _DEPTH)
         _refill(optimizer.state, [self.visit(item) for item in _contents(optimizer.state)])
 
@@ -164,6 +165,8 @@ class Swap:
                 self._shadows.forget(tensor)  # A weight that was made in the session.
             return tensor
         if id(tensor) not in self._twins:
+            if self.device is None and isinstance(tensor, nn.Parameter) and not tensor.is_meta:
+                self.device = tensor.device
             self._twins[id(tensor)] = (tensor, self._make_twin(tensor))
         return self._twins[id(tensor)][1]
 
@@ -176,14 +179,6 @@ class Swap:
             return tensor  # type: ignore[no-any-return]
         twin = meta.rewrapped(tensor, self._twin)
         return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
-
-
-def _may_hold_tensors(value: Any) -> bool:
-    """Loggers, queues and torch's distributed state are not a model's to restore."""
-    home = str(type(value).__module__)
-    is_foreign = home.partition(".")[0] in sys.stdlib_module_names or home.startswith(("torch.", "flopwatch."))
-    is_plain = not is_foreign or home in ("types", "argparse", "collections", "__main__")
-    return is_plain and not isinstance(value, type | ModuleType) and type(getattr(value, "__dict__", None)) is dict
 
 
 def _contents(container: Any) -> list[Any]:
