@@ -43,7 +43,7 @@ class Operator(BenchmarkOperator):
     @register_benchmark()
     def unfused(self, x):
         def softmax():
-            weights = (x - x.amax(dim=1, keepdim=True)).exp()
+            weights = (x - x.detach().amax(dim=1, keepdim=True)).exp()
             return weights / weights.sum(dim=1, keepdim=True)
 
         return softmax

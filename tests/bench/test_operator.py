@@ -201,6 +201,7 @@ ACCURACY = {
     "rounded parts": (lambda a, b: a[:, :99] @ b[:99] + a[:, 99:] @ b[99:], {"precision": "bf16"}, True),
     "off by one percent": (lambda a, b: a @ b * 1.01, {}, False),
     "within the user's tolerance": (lambda a, b: a @ b * 1.01, {"rtol": 0.02}, True),
+    "a small bias everywhere": (lambda a, b: a @ b + 2.5, {"precision": "bf16"}, False),
     "a term missing": (lambda a, b: a[:, 1:] @ b[1:], {"precision": "fp16"}, False),
     "not a number": (lambda a, b: a @ b * torch.nan, {}, False),
     "another shape": (lambda a, b: (a @ b)[:1], {}, False),
@@ -223,6 +224,19 @@ def test_accuracy(name):
 
     assert output.result[0][1]["other0"].accuracy is matches
     assert ("other0 does not match base" in notes(output, "alert")) is not matches
+
+
+def test_rounding_in_results_of_very_unequal_size_is_no_mismatch():
+    random = torch.Generator().manual_seed(0)
+    inputs = tuple(torch.randn(1, 2, 256, 64, generator=random) for _ in "qkv")
+    future = torch.ones(256, 256, dtype=torch.bool).triu(1)
+    operator = operator_of(
+        inputs,
+        lambda q, k, v: (q @ k.mT / 8).masked_fill(future, -torch.inf).softmax(-1) @ v,
+        lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True),
+    )
+
+    assert first_row(operator, metrics="accuracy", precision="bf16", mode="fwd_bwd")["other0"].accuracy is True
 
 
 def test_accuracy_is_not_fooled_by_a_shared_buffer_or_work_in_place():

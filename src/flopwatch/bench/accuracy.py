@@ -15,7 +15,7 @@ from flopwatch.errors import InputError
 _SEED = 2
 # The error that long sums gather, in units of a format's epsilon. Narrow formats add up in float32.
 _WIDE_ROUNDINGS = 1000
-_NARROW_ROUNDINGS = 8
+_NARROW_ROUNDINGS = 4
 _LOOSEST = 0.25
 
 
@@ -61,17 +61,35 @@ def difference(fn: Implementation, expected: Outcome) -> str | None:
     if actual.keys() != expected.values.keys():
         return "it gives other gradients than the baseline"
     for name, value in expected.values.items():
-        floats = [tensor for tensor in tensors_of(value) if _is_inexact(tensor)]
-        tolerance = expected.tolerance if floats or isinstance(value, float) else 0.0
-        rtol = tolerance if flags.rtol is None else flags.rtol
-        # An element near zero is a sum of ordinary terms, and has their error.
-        atol = tolerance * max(map(_typical_size, floats), default=0.0) if flags.atol is None else flags.atol
-        try:
-            torch.testing.assert_close(_widened(actual[name]), _widened(value), rtol=rtol, atol=atol)
-        except (AssertionError, TypeError) as mismatch:
-            lines = [line.rstrip(".") for line in str(mismatch).splitlines() if line]
-            return f"{name}: {', '.join(lines[1:3] if len(lines) > 2 else lines)}"
+        if mismatch := _mismatch(_widened(actual[name]), _widened(value), expected.tolerance, flags.rtol, flags.atol):
+            return f"{name}: {mismatch}"
     return None
+
+
+def _mismatch(actual: Any, expected: Any, tolerance: float, rtol: float | None, atol: float | None) -> str | None:
+    """An element near zero may be a sum of large terms, with their error. So the whole is held to a bound as well."""
+    wanted = _finite_values(expected)
+    if not wanted.numel() and not isinstance(expected, float):
+        tolerance = 0.0
+    largest = float(wanted.abs().max()) if wanted.numel() else 0.0
+    try:
+        torch.testing.assert_close(
+            actual,
+            expected,
+            rtol=tolerance if rtol is None else rtol,
+            atol=tolerance * largest if atol is None else atol,
+        )
+    except (AssertionError, TypeError) as mismatch:
+        lines = [line.rstrip(".") for line in str(mismatch).splitlines() if line]
+        return ", ".join(lines[1:3] if len(lines) > 2 else lines)
+    if rtol is not None or atol is not None or not largest:
+        return None
+    error = float((_finite_values(actual) - wanted).div(largest).norm() / wanted.div(largest).norm())
+    return (
+        f"the error's norm is {error:.2g} of the result's (up to {tolerance:.2g} allowed)"
+        if error > tolerance
+        else None
+    )
 
 
 def _same_for_all(gradient: torch.Tensor) -> torch.Tensor:
@@ -93,11 +111,13 @@ def _tolerance(tensors: list[torch.Tensor], precision: str) -> float:
     return min(coarsest.eps * (_WIDE_ROUNDINGS if coarsest.bits > 16 else _NARROW_ROUNDINGS), _LOOSEST)
 
 
-def _typical_size(tensor: torch.Tensor) -> float:
-    """The root mean square, with infinities as 0."""
-    dense = tensor.values() if tensor.is_nested else tensor.to_dense()
-    sizes = (dense.abs() if dense.is_complex() else dense).float().nan_to_num(0.0, 0.0, 0.0)
-    return float(torch.linalg.vector_norm(sizes)) / max(sizes.numel(), 1) ** 0.5
+def _finite_values(value: Any) -> torch.Tensor:
+    """All floating-point elements in one vector, with infinities as 0."""
+    parts = []
+    for tensor in filter(_is_inexact, tensors_of(value)):
+        dense = tensor.values() if tensor.is_nested else tensor.to_dense()
+        parts.append(dense.flatten().to("cpu", torch.promote_types(dense.dtype, torch.float32)))
+    return torch.cat(parts).nan_to_num(0.0, 0.0, 0.0) if parts else torch.empty(0)
 
 
 def _widened(value: Any) -> Any:

@@ -35,8 +35,8 @@ class Rates:
 
     def flops(self, fn: Implementation, metrics: BenchmarkOperatorMetrics) -> float | None:
         written = self._written("flops", fn, metrics)
-        work, counted = self._work, self._work and self._work.flops
-        if work is None or counted is None:
+        work = self._work
+        if work is None or (counted := work.flops) is None:
             if written is None:
                 self._notes.add("FLOPs are not known. Define flops(), or use flopwatch.declare.", self._gap, alert=True)
             else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
@@ -94,7 +95,7 @@ class BenchmarkOperatorResult:
     def title(self) -> str:
         return ", ".join(part for part in (self.op_name, self.op_mode, self.precision) if part != "bypass")
 
-    def table(self, metric: str | None = None) -> Table:
+    def _table(self, metric: str | None = None) -> Table:
         columns = [column for column in self.columns if metric in (None, column.metric)]
         rows = [
             [label, *map(_shown, cells, columns)]
@@ -102,14 +103,17 @@ class BenchmarkOperatorResult:
         ]
         return Table([self.x_label, *(column.header for column in columns)], rows)
 
-    def sections(self, width: float = math.inf) -> list[Section]:
-        """A table wider than `width` is cut into one for each metric, so that implementations stay side by side."""
-        tables = [self.table()]
-        lines = [tables[0].headers, *tables[0].rows]
+    def tables(self, width: float) -> list[Table]:
+        """One, or where that is wider than `width` one for each metric, so that implementations stay side by side."""
+        whole = self._table()
+        lines = [whole.headers, *whole.rows]
         if sum(2 + max(len(as_text(cell).text) for cell in cells) for cells in zip(*lines, strict=True)) > width + 2:
-            tables = [self.table(metric) for metric in dict.fromkeys(column.metric for column in self.columns)]
+            return [self._table(metric) for metric in dict.fromkeys(column.metric for column in self.columns)]
+        return [whole]
+
+    def sections(self, width: float = math.inf) -> list[Section]:
         notes = [Section("Notes", self.notes)] if self.notes else []
-        return [Section(self.title, [self.facts(), *tables]), *notes]
+        return [Section(self.title, [self.facts(), *self.tables(width)]), *notes]
 
     def __str__(self) -> str:
         return text_of(self.sections(Layout.width))
@@ -138,12 +142,12 @@ class BenchmarkOperatorResult:
             [first, *(str(cell) if isinstance(cell, dict) else cell for cell in cells)]
             for first, cells in zip(firsts, self._cells(self.columns), strict=True)
         ]
-        return csv_text([self.table().headers, *lines], delimiter=";")
+        return csv_text([self._table().headers, *lines], delimiter=";")
 
     def json_text(self) -> str:
         name = f"tritonbench_{self.op_name}_{self.op_mode}"
         *rows, averages = self._cells(self.columns)
-        values = {}
+        values: dict[str, Any] = {}
         for label, cells in zip(self.labels, rows, strict=True):
             for column, cell in zip(self.columns, cells, strict=True):
                 key = f"{name}[x_{label}{'-' if column.label else ''}{column.label}]_{column.metric}"
@@ -168,14 +172,15 @@ def check_output(path: PathLike) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """What a metric returned, as None, a number, a dictionary or text. A list of numbers stands for its median."""
+    """What a metric returned, as data that JSON holds. A list of numbers stands for its median."""
     if getattr(value, "ndim", None) == 0:
         value = value.item()
     if isinstance(value, list) and _are_numbers(value):
         return statistics.median(value)
     if isinstance(value, bool):
         return float(value)
-    return value if value is None or isinstance(value, int | float | dict) else str(value)
+    is_kept = value is None or isinstance(value, int | float | dict) or (type(value) is tuple and _are_numbers(value))
+    return value if is_kept else str(value)
 
 
 def _shown(cell: Any, column: Column) -> Cell:
@@ -185,6 +190,8 @@ def _shown(cell: Any, column: Column) -> Cell:
         return Text(cell, "alert")
     if isinstance(cell, Latency):
         return f"{cell:.6f} (±{cell.spread:.2%})"
+    if isinstance(cell, tuple):
+        return f"({', '.join(map(units.number, cell))})"
     if not _are_numbers([cell]):
         return str(cell)
     if column.metric in ("latency", "walltime"):
@@ -194,5 +201,5 @@ def _shown(cell: Any, column: Column) -> Cell:
     return units.share(cell, 1) if column.metric == "roofline" else units.number(cell)
 
 
-def _are_numbers(values: list[Any]) -> bool:
+def _are_numbers(values: Sequence[Any]) -> bool:
     return bool(values) and all(isinstance(value, int | float) for value in values)

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 __all__ = ["add_arguments", "run"]
 
 _INTERPRET = "TRITON_INTERPRET"
-_INTERPRETED = "Triton's kernels ran in its interpreter: their results hold, but their times say nothing about a GPU."
+_INTERPRETED = "Triton kernels run in its interpreter here: their results hold, but their times say nothing of a GPU."
 
 
 def run(options: argparse.Namespace) -> int:
