@@ -27,8 +27,8 @@ These are the {count:,} operators that have a built-in rule. Any other is listed
 - Bytes are each input read once and each output written once, unless a row says otherwise.
 - A bare name is in `aten`. An in-place form such as `add_` is left out where it shares a row with `add`.
 - Composite operators such as `cross_entropy_loss` or `einsum` are not here: they are counted as the operators they run.
-- A profiler trace records no outputs. Where the inputs do not settle an output's size, as for `nonzero`, a trace's
-  bytes leave it out.
+- A profiler trace records no outputs and no lists of indices. Where that leaves a size open, as for `nonzero` or
+  `index`, a trace's bytes leave that part out.
 """
 
 
@@ -55,10 +55,18 @@ def operator_list(ops: list[str]) -> str:
     )
 
 
+def sentence(formula: str) -> str:
+    """A formula may start with a variable, which keeps its case."""
+    first = formula.split()[0].rstrip(":,")
+    if first.replace("'", "").isalpha() and len(first) > 1 and first != "log":
+        formula = formula[0].upper() + formula[1:]
+    return formula.removesuffix(".").replace("|", "\\|") + "."
+
+
 def render() -> str:
     families: dict[str, dict[str, list[str]]] = {}
     for op, rule in builtin_rules().items():
-        cost = ("*Estimate.* " if rule.estimate else "") + rule.formula.replace("|", "\\|")
+        cost = ("*Estimate.* " if rule.estimate else "") + sentence(rule.formula)
         families.setdefault(rule.function.__module__, {}).setdefault(cost, []).append(op)
 
     modules = sorted(families, key=order)

@@ -44,6 +44,7 @@ CASES = {
     "foreach, number first": ("_foreach_pow", lambda a: torch._foreach_pow(2, a), [LIST], 22, 2 * 22 * F32),
     "foreach norm": ("_foreach_norm", torch._foreach_norm, [LIST], 2 * 22, (22 + 2) * F32),
     "sum": ("sum", torch.sum, [X], 15, 16 * F32),
+    "sum in a wider dtype": ("sum", lambda x: x.sum(0, dtype=torch.float64), [X], 15, 15 * F32 + 5 * 8),
     "sum of booleans": ("sum", torch.sum, [X > 0.5], 15, 15 + I64),
     "mean of columns": ("mean", lambda x: x.mean(0), [X], 15, (15 + 5) * F32),
     "max": ("max", torch.max, [X], 15, 16 * F32),
@@ -99,9 +100,9 @@ def second_step(optimizer_class, **options):
 # name: (optimizer, options, FLOPs per parameter, tensors of each parameter's size read and written, step counters)
 FUSED = {
     "_fused_adamw_": (torch.optim.AdamW, {}, 14, 4 + 3, 2),
-    "_fused_adam_": (torch.optim.Adam, {"amsgrad": True}, 16, 5 + 4, 2),
-    "_fused_sgd_": (torch.optim.SGD, {"momentum": 0.9}, 6, 3 + 2, 0),
-    "_fused_adagrad_": (torch.optim.Adagrad, {}, 9, 3 + 2, 2),
+    "_fused_adam_": (torch.optim.Adam, {"amsgrad": True}, 14, 5 + 4, 2),
+    "_fused_sgd_": (torch.optim.SGD, {"momentum": 0.9, "weight_decay": 0.1}, 6, 3 + 2, 0),
+    "_fused_adagrad_": (torch.optim.Adagrad, {}, 7, 3 + 2, 2),
 }
 
 
@@ -114,12 +115,15 @@ def test_fused_optimizer(op):
     assert (step.flops, step.bytes) == (flops * 22, (passes * 22 + counters) * F32)
 
 
-def test_adamw_costs_the_same_per_parameter_in_a_loop_and_as_foreach():
-    step_counters = len(LIST)
-    for foreach in (False, True):
-        flops = second_step(torch.optim.AdamW, foreach=foreach).flops
-        # Decay 1, first moment 3, second moment 4, denominator 3, update 3. Foreach adds 1 * 1 to a counter.
-        assert flops - 14 * 22 in (step_counters, 2 * step_counters)
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("op", FUSED)
+def test_an_unfused_step_has_the_flops_of_the_fused_one(op, foreach):
+    optimizer_class, options, flops, _, _ = FUSED[op]
+
+    step = second_step(optimizer_class, foreach=foreach, **options)
+
+    # What is left over is a FLOP or two for each tensor's step counter.
+    assert 0 <= step.flops - flops * 22 <= 2 * len(LIST)
 
 
 def test_loss_scaling():

@@ -1,4 +1,4 @@
-"""Embeddings. A look-up reads only the rows that it takes."""
+"""Look-ups in a table, alone or pooled in bags. They read only the rows that they take."""
 
 from __future__ import annotations
 

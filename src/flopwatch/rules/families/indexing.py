@@ -11,7 +11,7 @@ from flopwatch.rules.families.sizes import broadcast, bytes_like, nbytes, slices
 from flopwatch.rules.table import builtin
 
 _GATHER = "No FLOPs."
-_SCATTER = "No FLOPs, or 1 per element where it adds or reduces."
+_SCATTER = "1 per element where it adds or reduces, else none."
 _ADDING_SCATTER = "1 per element that is scattered."
 
 

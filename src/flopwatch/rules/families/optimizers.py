@@ -1,7 +1,4 @@
-"""Fused optimizers and loss scaling. Other optimizers arrive as pointwise operators.
-
-A fused step costs the same whatever its hyperparameters, as with weight decay switched on.
-"""
+"""Fused optimizers and loss scaling. Other optimizers arrive as pointwise operators, which add up to the same FLOPs."""
 
 from __future__ import annotations
 
@@ -10,6 +7,10 @@ from flopwatch.rules.call import Call
 from flopwatch.rules.families.sizes import nbytes, tensor_list, work
 from flopwatch.rules.table import builtin
 from flopwatch.rules.traffic import read_bytes
+
+
+def _decays(call: Call, position: int) -> bool:
+    return bool(call.arg(position, "weight_decay"))
 
 
 def _step(call: Call, flops_each: int, *state_positions: int) -> Cost:
@@ -21,24 +22,25 @@ def _step(call: Call, flops_each: int, *state_positions: int) -> Cost:
 
 @builtin(
     "_fused_adam _fused_adam_ _fused_adamw _fused_adamw_",
-    formula="13 per parameter for the moments and the update, 1 (AdamW) or 2 (Adam) for decay, and 1 for AMSGrad.",
+    formula="13 per parameter for the moments and the update, 1 (AdamW) or 2 (Adam) for weight decay, 1 for AMSGrad.",
 )
 def adam(call: Call) -> Cost:
-    decay = 1 if "adamw" in call.op else 2
+    decay = _decays(call, 9) * (1 if "adamw" in call.op else 2)
     return _step(call, 13 + decay + bool(call.arg(11, "amsgrad")), 2, 3, 4)
 
 
 @builtin(
     "_fused_sgd _fused_sgd_",
-    formula="2 per parameter for the update, 2 for decay, 2 more with momentum, and 2 more with Nesterov's.",
+    formula="2 per parameter for the update, and 2 each for weight decay, momentum and Nesterov's form of it.",
 )
 def sgd(call: Call) -> Cost:
-    return _step(call, 4 + 2 * bool(call.arg(2, "momentum_buffer_list")) + 2 * bool(call.arg(7, "nesterov")), 2)
+    extras = _decays(call, 3) + bool(call.arg(2, "momentum_buffer_list")) + bool(call.arg(7, "nesterov"))
+    return _step(call, 2 + 2 * extras, 2)
 
 
-@builtin("_fused_adagrad _fused_adagrad_", formula="7 per parameter for the update, and 2 for decay.")
+@builtin("_fused_adagrad _fused_adagrad_", formula="7 per parameter for the update, and 2 for weight decay.")
 def adagrad(call: Call) -> Cost:
-    return _step(call, 9, 2)
+    return _step(call, 7 + 2 * _decays(call, 6), 2)
 
 
 @builtin(

@@ -29,7 +29,6 @@ _COMPOSITES = {
     11: "gelu_backward",
 }
 WEIGHTS = {name: weight for weight, names in _COMPOSITES.items() for name in names.split()}
-GELU_FLOPS = WEIGHTS["gelu"]
 
 _UNTAGGED = """
 __irshift__ _add_relu _add_relu_ _masked_scale _prelu_kernel elu_backward floor_divide floor_divide_ hardshrink_backward

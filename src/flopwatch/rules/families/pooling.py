@@ -1,4 +1,4 @@
-"""Pooling. A window counts whole, also where it reaches into the padding."""
+"""Maximum, average, adaptive and fractional pools. A window counts whole, also where it reaches into the padding."""
 
 from __future__ import annotations
 

@@ -111,7 +111,7 @@ def copy(call: Call) -> Cost:
     return work(call, writes=bytes_like(call.args[0]))
 
 
-@builtin(*_names("quantized", "cat cat_out cat_relu cat_relu_out"), formula="No FLOPs, or 1 per element with a ReLU.")
+@builtin(*_names("quantized", "cat cat_out cat_relu cat_relu_out"), formula="1 per element with a ReLU, else none.")
 def concatenate(call: Call) -> Cost:
     return work(call, ("relu" in call.op) * _values(call), reads=nbytes(*call.args[0]), writes=_values(call))
 

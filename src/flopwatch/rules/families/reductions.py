@@ -39,7 +39,8 @@ def _reduce(call: Call, weight: int, result_bytes: int, dim_position: int = 1) -
 def accumulate(call: Call) -> Cost:
     source = call.args[0]
     counts_integers = "float" not in source.dtype and not source.is_complex and call.op[-4:] not in ("amax", "amin")
-    return _reduce(call, 1, INDEX_BYTES if counts_integers else source.itemsize)
+    itemsize = itemsize_argument(call, len(call.args) - 1, INDEX_BYTES if counts_integers else source.itemsize)
+    return _reduce(call, 1, itemsize)
 
 
 @builtin("all any _is_all_true _is_any_true", formula="1 per element.")

@@ -1,4 +1,7 @@
-"""Resampling. A tap is one input value that is weighted and added: 2 FLOPs. Working out the weights is left out."""
+"""Resizing and sampling on a grid.
+
+A tap is one input value that is weighted and added: 2 FLOPs. Working out the weights is left out.
+"""
 
 from __future__ import annotations
 

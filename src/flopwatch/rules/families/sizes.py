@@ -99,6 +99,6 @@ def result(call: Call) -> TensorSpec:
 def itemsize_argument(call: Call, position: int, default: int) -> int:
     """The width of the `dtype` argument."""
     dtype = call.arg(position, "dtype")
-    if type(dtype) is int and dtype < len(_DTYPE_BY_NUMBER):
+    if type(dtype) is int and 0 <= dtype < len(_DTYPE_BY_NUMBER):
         dtype = _DTYPE_BY_NUMBER[dtype]
     return TensorSpec((), dtype).itemsize if isinstance(dtype, str) else default
