@@ -72,6 +72,17 @@ def test_dtypes_and_expanded_tensors_give_the_bytes(dtype, traced):
     assert (row.dtype, row.bytes) == (dtype, (4 + 12) * x.itemsize)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_fast_path_on_nested_tensors_is_counted_from_inside(traced):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    x, padding = torch.ones(2, 3, 8), torch.tensor([[False, False, False], [False, True, True]])
+
+    report = traced(torch.no_grad()(lambda: model(x, src_key_padding_mask=padding)))
+
+    weights, attention = 4 * 8 * 8 + 2 * 8 * 16, 2 * 8
+    assert 4 * weights + (9 + 1) * attention <= report.macs <= 6 * weights + (9 + 9) * attention  # Unpadded, padded.
+
+
 def test_autocast_is_priced_in_the_dtype_that_ran(traced):
     a, b = torch.ones(3, 4), torch.ones(4, 5)
     assert [row.dtype for row in traced(lambda: under(autocast, torch.mm)(a, b)).op("aten::mm").rows] == ["bfloat16"]

@@ -14,6 +14,7 @@ from flopwatch.sources.trace.names import COMPILED_GRAPH, HANDLERS
 from flopwatch.sources.trace.timeline import Label, Node
 
 _COMPOSITES = {f"aten::{name}" for name in COMPOSITES.split()}
+_FUSED_LAYERS = {"aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention"}
 _COMPILED = "the trace does not show the kernels that were generated for a CPU"
 
 
@@ -34,10 +35,7 @@ class Levels:
         if rule is None or (node.children and _hands_on(node, rule, is_redispatched)):
             return ()
         charges = self._price(node.label, _list_dtype(node))
-        # On a CPU, a foreach operator calls the plain one on each tensor, so a list that was not recorded is no loss.
-        if charges[0].uncounted and not node.kernels and _has_child(node, op.replace("_foreach_", "")):
-            return ()
-        return charges
+        return () if charges[0].uncounted and _shows_its_work(node) else charges
 
     def own_gap(self, node: Node) -> Charge | None:
         """For an event without a whole price: the work that it may have done beside the events inside it."""
@@ -73,6 +71,17 @@ def _hands_on(node: Node, rule: table.Rule, is_redispatched: bool) -> bool:
         return True
     # vmap enters each operator twice, the batched ones too. Inside a real kernel it is switched off.
     return is_redispatched and any(map(_is_entered_twice, node.descendants()))
+
+
+def _shows_its_work(node: Node) -> bool:
+    """Whether the events inside an operator make up for arguments that were not recorded.
+
+    On a CPU, a foreach operator calls the plain one on each tensor. The fused layers unpack their nested tensors.
+    """
+    op = node.label.op
+    if op in _FUSED_LAYERS:
+        return _computes_inside(node)
+    return not node.kernels and _has_child(node, op.replace("_foreach_", ""))
 
 
 def may_compute(op: str) -> bool:
