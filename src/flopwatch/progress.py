@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 import sys
+import threading
 import time
 
 _QUIET_SECONDS = 1.0
@@ -13,39 +14,51 @@ _REDRAW_SECONDS = 0.1
 class Progress:
     """Call `update` between pieces of work inside `with Progress() as progress:`. The line is erased at the end.
 
-    No thread draws it, so it takes no time from work that is being timed.
+    A timer draws the line once, in case the first piece is long. After that no thread disturbs work that is timed.
     """
 
     def __init__(self, quiet_seconds: float = _QUIET_SECONDS) -> None:
         self._start = time.monotonic()
         self._next_draw = self._start + quiet_seconds
-        self._stage: str | None = None
+        self._timer = threading.Timer(quiet_seconds, self._draw)
+        self._lock = threading.Lock()
+        self._stage = self._text = ""
         self._width = 0
 
     def __enter__(self) -> Progress:
+        if _is_terminal():
+            self._timer.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._timer.cancel()
         self.clear()
 
     def update(self, stage: str, done: int | None = None, total: int | None = None) -> None:
         """Say what comes next, as in "Timing: 3 of 10"."""
-        now = time.monotonic()
-        is_new_stage = self._stage not in (None, stage)
-        if (now < self._next_draw and not is_new_stage) or not _is_terminal():
-            return
-        self._stage, self._next_draw = stage, now + _REDRAW_SECONDS
+        is_stale = self._width > 0 and stage != self._stage
         count = "" if done is None else f": {done:,}" if total is None else f": {done:,} of {total:,}"
-        line = "".join(filter(str.isprintable, f"{stage}{count} ({now - self._start:.0f} s)"))
-        line = line[: shutil.get_terminal_size().columns - 1]
-        print(f"\r{line:<{self._width}}", end="", file=sys.stderr, flush=True)
-        self._width = len(line)
+        self._stage, self._text = stage, stage + count
+        if is_stale or time.monotonic() >= self._next_draw:
+            self._draw()
 
     def clear(self) -> None:
         """Erase the line, before anything else is printed."""
-        if self._width:
-            print(f"\r{' ' * self._width}\r", end="", file=sys.stderr, flush=True)
-            self._width = 0
+        with self._lock:
+            self._text = ""
+            if self._width:
+                print(f"\r{' ' * self._width}\r", end="", file=sys.stderr, flush=True)
+                self._width = 0
+
+    def _draw(self) -> None:
+        with self._lock:
+            now = time.monotonic()
+            self._next_draw = now + _REDRAW_SECONDS
+            if self._text and _is_terminal():
+                line = "".join(filter(str.isprintable, f"{self._text} ({now - self._start:.0f} s)"))
+                line = line[: shutil.get_terminal_size().columns - 1]
+                print(f"\r{line:<{self._width}}", end="", file=sys.stderr, flush=True)
+                self._width = len(line)
 
 
 def _is_terminal() -> bool:

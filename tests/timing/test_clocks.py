@@ -3,6 +3,7 @@
 import io
 import itertools
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -133,12 +134,15 @@ def test_progress_is_quiet(monkeypatch, stream, quiet_seconds):
     assert sys.stderr.getvalue() == ""
 
 
-def test_progress_is_one_line_that_is_erased(monkeypatch):
+def test_progress_shows_during_a_long_first_piece_and_is_erased(monkeypatch):
     monkeypatch.setattr(sys, "stderr", Terminal())
 
-    with Progress(quiet_seconds=0) as progress:
+    with Progress(quiet_seconds=0.05) as progress:
         progress.update("Timing\x1b\n", 1, 2000)
+        deadline = time.monotonic() + 30
+        while not sys.stderr.getvalue() and time.monotonic() < deadline:
+            time.sleep(0.01)
 
-    _, line, blank, end = sys.stderr.getvalue().split("\r")
+    *_, line, blank, end = sys.stderr.getvalue().split("\r")
     assert line.startswith("Timing: 1 of 2,000 (")
     assert (blank, end) == (" " * len(line), "")

@@ -3,6 +3,7 @@
 import copy
 import statistics
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -148,6 +149,16 @@ def test_leaves_no_trace(fails_at):
 
     torch.testing.assert_close(tensors(), tensors_before, rtol=0, atol=0)
     assert patches() == patches_before
+
+
+def test_two_threads_leave_nothing_patched():
+    before = torch._dynamo.eval_frame._callback_from_stance
+
+    with ThreadPoolExecutor(2) as pool:
+        reports = list(pool.map(lambda width: profile(nn.Linear(4, width), X, repeats=50), [3, 5]))
+
+    assert [report.macs for report in reports] == [2 * 4 * 3, 2 * 4 * 5]
+    assert torch._dynamo.eval_frame._callback_from_stance is before
 
 
 def test_repeated_updates_do_not_pile_up():

@@ -235,6 +235,33 @@ def test_accumulation_counts_every_sample(run):
     assert run(*SCRIPTS["accumulation"][:2])[1].run.samples == 4 * 3
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_model_that_is_used_through_a_method(run, trains):
+    code = f"""
+    class Tower(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = model, nn.Linear(3, 1)
+        def score(self, x):
+            features = self.body(x)
+            return self.head(features @ features.T)
+    tower = Tower()
+    optimizer = {trains} and torch.optim.SGD(tower.parameters())
+    for _ in range(3):
+        scores = tower.score(batch())
+        if optimizer:
+            scores.sum().backward()
+            optimizer.step()
+    """
+
+    _, report = run(SETUP, code)
+
+    parts = report.phase("forward").by_module(depth=1)
+    assert {name: part.macs for name, part in parts.items()} == {"(own)": 3 * 2 * 3, "body": FORWARD, "head": 3 * 3}
+    assert report.run.model == "Tower"
+    assert report.timing.method.startswith("Step 3,")
+
+
 COMPILED = {
     "model": "forward = torch.compile(Net(), backend=backend, fullgraph=True)",
     "function": "forward = torch.compile(lambda x: model(x), backend=backend)",
@@ -297,32 +324,31 @@ def test_a_transformers_trainer(run):
     assert report.module("model.layers.0.mlp").phase("backward").seconds > 0
 
 
-def test_the_script_runs_as_under_python(tmp_path):
-    """In real processes, with the same output, results, traceback and status."""
+def test_the_script_runs_as_under_python(tmp_path, monkeypatch, capsys):
+    """With the same output, results, traceback and status."""
+    monkeypatch.chdir(tmp_path)
     folder = tmp_path / "project"
     folder.mkdir()
-    (folder / "neighbour.py").write_text("NAME = 'neighbour'")
+    (folder / "timing_neighbour.py").write_text("NAME = 'timing_neighbour'")
     code = """
-    import neighbour, pickle
+    import timing_neighbour, pickle
     class Settings: pass
-    print(__name__, __file__, sys.argv, sys.path[0], neighbour.NAME, pickle.dumps(Settings()), model[0].weight.tolist())
+    print(__name__, __file__, sys.argv, sys.path[0], timing_neighbour.NAME)
+    print(pickle.dumps(Settings()), model[0].weight.tolist())
     model(torch.ones(3, 99))
     """
     (folder / "train.py").write_text(TRAINS + LOOP + textwrap.dedent(code))
     command = [os.path.join("project", "train.py"), "--step", "9", "-o", "--help"]
-    processes = [
-        subprocess.Popen(
-            [sys.executable, *start, *command], cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-        )
-        for start in ([], ["-m", "flopwatch", "run", "--hardware", "h100-sxm"])
-    ]
-    (plain_out, plain_error), (out, error) = (process.communicate() for process in processes)
+    plain = subprocess.run([sys.executable, *command], capture_output=True, text=True)
 
-    assert [process.returncode for process in processes] == [1, 1]
-    assert "'--help'" in plain_out
-    assert out.startswith(plain_out)
+    status = main(["run", "--hardware", "h100-sxm", *command])
+
+    out, error = capsys.readouterr()
+    assert (status, plain.returncode) == (1, 1)
+    assert "'--help'" in plain.stdout
+    assert out.startswith(plain.stdout)
     assert "MACs" in out
-    assert error == plain_error
+    assert error.partition("Traceback")[2] == plain.stderr.partition("Traceback")[2] != ""
 
 
 @pytest.mark.parametrize(

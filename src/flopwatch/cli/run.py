@@ -23,7 +23,7 @@ from flopwatch.render import units
 from flopwatch.report.records import Attention
 
 if TYPE_CHECKING:
-    from flopwatch.capture.script.steps import StepFinder
+    from flopwatch.capture.script.finder import StepFinder
     from flopwatch.report.report import Report
 
 
@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> int:
     output = replace(output, files=tuple(map(os.path.abspath, output.files)))  # The script may change directory.
 
     from flopwatch.capture.script.events import telling
-    from flopwatch.capture.script.steps import StepFinder
+    from flopwatch.capture.script.finder import StepFinder
 
     # Under torchrun every rank measures, so that none waits for another, and the first one reports.
     is_reporting = os.environ.get("RANK", "0") == "0"

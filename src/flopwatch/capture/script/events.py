@@ -5,12 +5,14 @@ It wraps these from outside, and not with hooks, so that the follower can switch
 
 from __future__ import annotations
 
+import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
 from typing import Any, Protocol
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -31,6 +33,7 @@ class Follower(Protocol):
     def update(self, optimizer: Optimizer, has_closure: bool) -> Around: ...
     def scaled_update(self) -> Around: ...
     def optimizer_made(self, optimizer: Optimizer) -> None: ...
+    def model_found(self, model: nn.Module) -> None: ...
     def compiled_code_starts(self, is_top_level: bool, runs_compiled: bool) -> None: ...
 
 
@@ -49,6 +52,8 @@ class _Wrappers:
         self._home: tuple[int, int] | None = (os.getpid(), threading.get_ident())
         self._open: set[str] = set()
         self._optimizer_classes: set[type] = set()
+        self._methods: set[tuple[type, str]] = set()
+        self._called: WeakSet[nn.Module] = WeakSet()
 
     def install(self) -> None:
         torchs_call = nn.Module.__call__
@@ -72,7 +77,7 @@ class _Wrappers:
         """
         is_open = self._open
 
-        @torch.compiler.disable
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
         def begin(is_compiled: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Around | None:
             if self._home != (os.getpid(), threading.get_ident()) or (is_compiled and kind == "model"):
                 return None
@@ -82,7 +87,7 @@ class _Wrappers:
                 is_open.add(kind)
             return context
 
-        @torch.compiler.disable
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
         def end(context: Around, error: BaseException | None) -> None:
             is_open.discard(kind)
             context.__exit__(None if error is None else type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
@@ -111,9 +116,26 @@ class _Wrappers:
         self._stack.enter_context(replaced(owner, name, wrap))
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Around | None:
-        if torch.jit.is_tracing() or not _is_model(module):
+        if torch.jit.is_tracing() or not _is_model(module):  # type: ignore[attr-defined]
             return None
+        if module not in self._called:
+            self._called.add(module)
+            if (method := _calling_method(module)) is not None:
+                self._follow_method(*method)
         return self._follower.call(module, args, kwargs)
+
+    def _follow_method(self, model: nn.Module, name: str) -> None:
+        """From now on `model.forward(x)` or `model.encode(x)` is one call, with the work between its layers."""
+        if model not in self._called:
+            self._called.add(model)
+            self._follower.model_found(model)
+        # In training that work is seen anyway, and the method may hold whole steps.
+        if not self._optimizer_classes and (type(model), name) not in self._methods:
+            self._methods.add((type(model), name))
+            self._wrap(type(model), name, "model", self._method_call)
+
+    def _method_call(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Around | None:
+        return None if self._optimizer_classes else self._follower.call(model, args, kwargs)
 
     def _update(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Around:
         return self._follower.update(optimizer, callable(args[0] if args else kwargs.get("closure")))
@@ -142,3 +164,17 @@ def _is_model(module: nn.Module) -> bool:
         own_parameters(part) or isinstance(part, torch.jit.ScriptModule) or any(True for _ in packed_objects(part))
         for part in module.modules()
     )
+
+
+def _calling_method(module: nn.Module) -> tuple[nn.Module, str] | None:
+    """The outermost method on the stack of a model that has `module` among its parts."""
+    found = None
+    frame = inspect.currentframe()
+    while frame is not None:
+        name = frame.f_code.co_name
+        owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+        is_method = not name.startswith("__") and inspect.isfunction(inspect.getattr_static(type(owner), name, None))
+        if is_method and isinstance(owner, nn.Module) and owner is not module and module in set(owner.modules()):
+            found = owner, name
+        frame = frame.f_back
+    return found

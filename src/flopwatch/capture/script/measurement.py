@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakSet
 
 from torch import nn
 
@@ -33,11 +34,6 @@ class StepFacts:
     is_compiled: bool = False
     notes: list[str] = field(default_factory=list)
 
-    def add_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.calls.append(run_facts.with_inputs(Run(), args, kwargs))
-        if len(self.batches) <= self.backward_passes:
-            self.batches.append(self.calls[-1])
-
 
 class Measurement:
     def __init__(self, number: int, attention: Attention, bounds: str) -> None:
@@ -47,6 +43,8 @@ class Measurement:
         self.facts = StepFacts()
         self.is_running = False
         self.report: Report | None = None
+        self.models: WeakSet[nn.Module] = WeakSet()
+        """Modules that are not called themselves, but name their parts that are."""
         self._number = number
         self._attention = attention
         self._bounds = bounds
@@ -71,6 +69,12 @@ class Measurement:
         if self.step == self._number + 1:
             self._seconds_between = idle
 
+    def add_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.is_wanted:
+            self.facts.calls.append(run_facts.with_inputs(Run(), args, kwargs))
+            if len(self.facts.batches) <= self.facts.backward_passes:
+                self.facts.batches.append(self.facts.calls[-1])
+
     def resume(self, module: nn.Module | None = None) -> None:
         self.drop_stand_in()
         if self.is_running or not self.is_wanted:
@@ -78,6 +82,10 @@ class Measurement:
         if self._meter is None:
             if self.step == self._number:
                 self._meter = TimedWatch(None, self._attention, clock_of(module))
+                for model in self.models:
+                    if any(part is module for part in model.modules()):
+                        self._meter.inventory.admit(model, caller="")
+                        break
             elif self._counted is None:
                 return
             else:

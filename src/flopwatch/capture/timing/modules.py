@@ -27,7 +27,8 @@ class ModuleTimer:
     `inventory` is that of a pass that has been reported, so that both passes give modules the same names.
     """
 
-    def __init__(self, inventory: Inventory, clock: Clock) -> None:
+    def __init__(self, inventory: Inventory, clock: Clock, may_be_compiled: bool = True) -> None:
+        self._may_be_compiled = may_be_compiled
         self._inventory = inventory
         self._position = TimedPosition(inventory, Stopwatch(clock))
         self._thread = threading.get_ident()
@@ -37,7 +38,8 @@ class ModuleTimer:
     def __enter__(self) -> ModuleTimer:
         with ExitStack() as stack:
             # Compiled code runs as it is, and the compiler never takes up the timer's own code.
-            stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
+            if self._may_be_compiled:
+                stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
             # Autograd numbers its nodes per thread.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(around_module_calls(self._call_module))

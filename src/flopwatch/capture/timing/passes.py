@@ -94,7 +94,7 @@ class Passes:
     def _place_seconds(self, inventory: Inventory, effort: Effort) -> dict[Place, float]:
         def time_modules() -> dict[Place, float]:
             self._prepare()
-            with ModuleTimer(inventory, self._clock) as timer:
+            with ModuleTimer(inventory, self._clock, self._is_compiled) as timer:
                 self._step()
             return timer.seconds()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -28,6 +29,8 @@ _NOTHING_TO_TIME = (
     "A run without weights does no arithmetic, so there is nothing to time. Put the model and its inputs on a real "
     'device, or get the least possible time from count(...).roofline("h100-sxm").'
 )
+# Two threads that time at once would slow each other, and undo each other's patches.
+_one_at_a_time = threading.RLock()
 
 
 def profile(
@@ -62,10 +65,12 @@ def profile(
     if hardware is not None:
         resolve(hardware, ())
 
+    step = RepeatedStep(model, args, kwargs, backward, optimizer)
     # A Counter around this call would otherwise be in the times.
-    with without_modes(), Progress() as progress, RepeatedStep(model, args, kwargs, backward, optimizer) as step:
+    with _one_at_a_time, without_modes(), Progress() as progress, step:
         if _has_no_values(step):
             raise InputError(_NOTHING_TO_TIME)
+        progress.update("Counting")
         rewind = Rewind(step.args, step.kwargs)
         try:
             counted = count_step(step, attention, memory)
