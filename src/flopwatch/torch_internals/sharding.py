@@ -1,0 +1,76 @@
+"""Lets a sharded model run weight-free without touching FSDP's state, and without a word to other ranks."""
+
+from __future__ import annotations
+
+import sys
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from flopwatch.errors import InputError
+from flopwatch.torch_internals.meta import rewrapped
+from flopwatch.torch_internals.modules import is_managed, own_parameters, walk
+
+_DATA_PARALLEL_HOMES = ("torch.distributed.fsdp", "torch.distributed._composable.replicate")
+
+
+@contextmanager
+def as_gathered(model: nn.Module) -> Iterator[None]:
+    """In the block FSDP2 is off, and each sharded weight is a meta tensor like the one that this rank computes with."""
+    modules = [module for _, module in walk(model)]
+    twins = _gathered_twins(modules)
+    with ExitStack() as undo:
+        for module in modules:
+            for name in ("_forward_pre_hooks", "_forward_hooks"):
+                hooks = getattr(module, name)
+                kept = OrderedDict((key, hook) for key, hook in hooks.items() if not _is_data_parallel(hook))
+                if len(kept) < len(hooks):
+                    undo.callback(vars(module).__setitem__, name, hooks)
+                    vars(module)[name] = kept
+            parameters = own_parameters(module)
+            for name, weight in list(parameters.items()):
+                if weight is not None and id(weight) not in twins and is_managed(weight):
+                    twins[id(weight)] = _split_twin(weight)
+                if id(weight) in twins:
+                    undo.callback(parameters.__setitem__, name, weight)
+                    parameters[name] = nn.Parameter(twins[id(weight)], weight.requires_grad)
+        yield
+
+
+def _is_data_parallel(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(_DATA_PARALLEL_HOMES)
+
+
+def _gathered_twins(modules: list[nn.Module]) -> dict[int, torch.Tensor]:
+    """By the `id` of a weight in either of its forms, since FSDP2 leaves some gathered between calls."""
+    twins: dict[int, torch.Tensor] = {}
+    for module in modules:
+        if not hasattr(type(module), "_get_fsdp_state"):
+            continue
+        state = module._get_fsdp_state()  # type: ignore[operator]
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        for record in (record for group in groups if group is not None for record in group.fsdp_params):
+            dtype = record.mp_policy.param_dtype or record.sharded_param.dtype
+            twin = torch.empty(record._orig_size, dtype=dtype, device="meta")
+            if spec := getattr(record, "_unsharded_dtensor_spec", None) or getattr(record, "_tp_spec", None):
+                layout = {"shape": spec.shape, "stride": spec.stride}
+                twin = _dtensor().from_local(twin, spec.mesh, spec.placements, run_check=False, **layout)
+            for name in ("sharded_param", "_sharded_post_forward_param", "_unsharded_param"):
+                if (weight := getattr(record, name, None)) is not None:
+                    twins[id(weight)] = twin
+    return twins
+
+
+def _split_twin(weight: torch.Tensor) -> torch.Tensor:
+    """For tensor parallelism, which computes with the shard itself."""
+    if not hasattr(weight, "_local_tensor"):
+        raise InputError("weights that FSDP1 or ZeRO-3 has sharded cannot be replayed")
+    return rewrapped(weight, lambda shard: torch.empty_like(shard, device="meta"))
+
+
+def _dtensor() -> Any:
+    return sys.modules["torch.distributed.tensor"].DTensor

@@ -1,0 +1,69 @@
+"""What the training monitor needs: a tap on module calls, and a mode that starts or stops in the middle of a step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C import DispatchKey
+from torch._dynamo import OptimizedModule
+
+TAP = "_compiled_call_impl"
+"""A module that holds a function under this name calls it in place of its hooks and its forward.
+
+Unlike a hook, it is outside compiled code, is neither copied nor pickled, and leaves the Transformer fast path on.
+"""
+UNTAPPED = "_call_impl"
+
+mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
+
+
+def children_of(module: nn.Module) -> Any:
+    """A live mapping of name to submodule."""
+    return module._modules
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return isinstance(module, OptimizedModule) or vars(module).get(TAP) is not None
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The model inside torch.compile and the data-parallel wrappers."""
+    if isinstance(module, OptimizedModule):
+        return unwrapped(module._orig_mod)
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    return module
+
+
+def gradient_carrier(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Where a hook sees this result's gradient. Writing to a view in place drops the view's own hooks."""
+    base = tensor._base
+    if base is not None and base.grad_fn is not None:
+        return base
+    return None if tensor.grad_fn is None else tensor
+
+
+def repair_mode_keys() -> None:
+    """Inference mode ends by putting back the dispatch keys that it found, though a mode has come or gone since."""
+    for key in (DispatchKey.Python, DispatchKey.PythonTLSSnapshot):
+        torch._C._dispatch_tls_set_dispatch_key_included(key, mode_count() > 0)
+
+
+@contextmanager
+def repairing_mode_keys() -> Iterator[None]:
+    """After each inference mode that begins in the block."""
+    plain_exit = torch.inference_mode.__exit__
+
+    def leave(*args: Any) -> None:
+        plain_exit(*args)
+        repair_mode_keys()
+
+    torch.inference_mode.__exit__ = leave  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        torch.inference_mode.__exit__ = plain_exit  # type: ignore[method-assign]

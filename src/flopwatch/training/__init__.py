@@ -1,0 +1,1 @@
+"""The training monitor, its figures across ranks, and callbacks for trainers."""

@@ -1,0 +1,120 @@
+"""Notices a step's outermost module calls. Inside such a call nothing is attached, so inner modules cost nothing."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from flopwatch.capture.module_calls import Proceed
+from flopwatch.torch_internals.autograd import NO_BACKWARD, current_backward_pass
+from flopwatch.torch_internals.modules import own_parameters, walk
+from flopwatch.torch_internals.timing import is_in_compiled_function, unseen_by_compiler
+from flopwatch.torch_internals.training import TAP, UNTAPPED, children_of, unwrapped
+from flopwatch.training.calls import Rerun
+
+Before = Callable[[nn.Module, Rerun, tuple[Any, ...], dict[str, Any]], Callable[[Any], None]]
+"""Told of a call's module, how to rerun it, and its arguments. What it returns is told of the result."""
+
+_FEW_CHILDREN = 16
+
+
+class Entrances:
+    """The modules through which steps enter: the model, and whichever others a step was seen to call itself.
+
+    Those are the model's wrappers and parts, and other models such as a teacher.
+    """
+
+    def __init__(self, model: nn.Module, before: Before) -> None:
+        self.is_inside = False
+        self.passes_through: Callable[[nn.Module], bool] = lambda module: False
+        """For a wrapper that runs a whole step in its forward."""
+        self._model = model
+        self._before = before
+        self._known: WeakSet[nn.Module] = WeakSet()
+        self._tapped: dict[nn.Module, Any] = {}
+        """With the tap that each had before."""
+        self._thread: int | None = None
+
+    def open(self, search: bool) -> None:
+        """With `search`, any of the model's modules may turn out to be an entrance."""
+        if search:
+            self._known.update(_likely_entrances(self._model))
+        more = [module for _, module in walk(self._model) if _has_parts(module)] if search else []
+        self._thread = threading.get_ident()
+        self._tapped = {module: vars(module).get(TAP) for module in (*self._known, *more)}
+        self._place_taps()
+
+    def close(self) -> None:
+        self._lift_taps()
+        self._tapped = {}
+        self._thread = None
+
+    def listen(self, proceed: Proceed, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Finds the entrances that have no tap. It is for counted steps, which see every module call anyway."""
+        if not self._is_outermost(module) or not _has_parts(module):
+            return proceed(module, *args, **kwargs)
+        return self.run(module, _call, partial(proceed, module), args, kwargs)
+
+    def run(self, module: nn.Module, rerun: Rerun, function: Proceed, args: Any, kwargs: Any) -> Any:
+        """Make an outermost call."""
+        self._lift_taps()
+        self.is_inside = True
+        try:
+            self._known.add(module)
+            after = self._before(module, rerun, args, kwargs)
+            output = function(*args, **kwargs)
+            after(output)
+            return output
+        finally:
+            self.is_inside = False
+            self._place_taps()
+
+    @unseen_by_compiler
+    def _tap(self, module: nn.Module, earlier: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or is_in_compiled_function() or not self._is_outermost(module):
+            return (earlier or getattr(module, UNTAPPED))(*args, **kwargs)
+        return self.run(module, _call, partial(_call_again, module), args, kwargs)
+
+    def _is_outermost(self, module: nn.Module) -> bool:
+        """A call during backward is a checkpoint's second run."""
+        is_ours = not self.is_inside and threading.get_ident() == self._thread
+        return is_ours and current_backward_pass() == NO_BACKWARD and not self.passes_through(module)
+
+    def _place_taps(self) -> None:
+        for module, earlier in self._tapped.items():
+            vars(module)[TAP] = partial(self._tap, module, earlier)
+
+    def _lift_taps(self) -> None:
+        for module, earlier in self._tapped.items():
+            if earlier is None:
+                vars(module).pop(TAP, None)
+            else:
+                vars(module)[TAP] = earlier
+
+
+def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module(*args, **kwargs)
+
+
+def _call_again(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """From the top, so that a count that has just begun sees the call. A subclass's own `__call__` has run."""
+    return nn.Module.__call__(module, *args, **kwargs)
+
+
+def _likely_entrances(model: nn.Module) -> Iterator[nn.Module]:
+    """A later step may call `model.encoder`, though the first did not."""
+    yield from (module for path, module in walk(model) if not path)
+    parts = [child for child in unwrapped(model).children() if _has_parts(child)]
+    if len(parts) <= _FEW_CHILDREN:
+        yield from parts
+
+
+def _has_parts(module: nn.Module) -> bool:
+    """A loss or an activation is part of the work around the model."""
+    return bool(len(own_parameters(module)) or len(children_of(module)))

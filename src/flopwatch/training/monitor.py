@@ -1,0 +1,205 @@
+"""Monitor: the step time, throughput and utilisation of a training loop."""
+
+from __future__ import annotations
+
+import numbers
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+from torch import nn
+
+from flopwatch.capture.timing.clock import Clock, Mark, clock_of
+from flopwatch.capture.watch import Watch
+from flopwatch.errors import FlopwatchError, InputError
+from flopwatch.render import units
+from flopwatch.render.console import print_sections, text_of
+from flopwatch.render.document import Section, Text
+from flopwatch.report.records import Attention
+from flopwatch.report.report import Report
+from flopwatch.torch_internals.training import unwrapped
+from flopwatch.training import job, summary
+from flopwatch.training.figures import Figures, Means, Sum
+from flopwatch.training.notices import Notices, rank
+from flopwatch.training.peaks import PeakFlops, Peaks
+from flopwatch.training.tracker import Tracker
+from flopwatch.training.work import Bill
+
+_USERS_FRAME = 3  # Above `step` and its context manager.
+
+
+class Monitor:
+    """Counts a step once for each set of input shapes, and afterwards only times it.
+
+    Args:
+        model: The module, with or without its torch.compile and DDP wrappers.
+        peak_flops: One device's peak. A number in FLOP/s, a mapping of dtype to number, a name such as "h100-sxm"
+            or a `Hardware`. By default it is detected, for the dtypes that the matmuls run in.
+        attention: "masked" counts only the query-key pairs that masks allow.
+
+    Between steps nothing is attached to the model.
+    """
+
+    def __init__(self, model: nn.Module, peak_flops: PeakFlops = None, attention: Attention = "dense") -> None:
+        if not isinstance(model, nn.Module):
+            raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+        Watch(model, attention)  # It checks `attention`.
+        self._model = model
+        self._attention = attention
+        self._notices = Notices()
+        self._peaks = Peaks(peak_flops, self._notices)
+        self._is_in_step = False
+        self.reset()
+
+    @contextmanager
+    def step(self, *, tokens: int | None = None, samples: int | None = None) -> Iterator[None]:
+        """Around forward, backward and the optimizer. A step that raises is left out of the figures.
+
+        `tokens` and `samples` are this rank's, where the shapes of the model's inputs do not tell them.
+        """
+        given = {name: _as_count(name, n) for name, n in (("tokens", tokens), ("samples", samples)) if n is not None}
+        if self._is_in_step:
+            raise FlopwatchError("This Monitor is already in a step. Put one `with monitor.step():` around all of it.")
+        tracker, start = self._tracker, None
+        self._is_in_step = True
+        try:
+            with self._forgiving():
+                self._clock = self._clock or clock_of(self._model)
+                tracker.begin()
+                start = self._clock.mark()
+            yield
+        finally:
+            self._is_in_step = False
+            with self._forgiving():
+                calls, live = tracker.close()
+        if self._clock is not None and start is not None:
+            with self._forgiving():
+                end, bill = self._clock.mark(), Bill()
+                with self._forgiving():
+                    bill = tracker.bill(calls, live)
+                self._pending.append((self._clock, start, end, bill._replace(**given)))  # type: ignore[arg-type]
+                self._collect(wait=bill.counted)
+                if bill.counted:  # New weights may be on another device.
+                    self._clock = clock_of(self._model)
+        self._notices.warn(_USERS_FRAME)
+
+    @property
+    def last(self) -> Figures | None:
+        """The latest step that the device has finished, or None before the first."""
+        self._collect()
+        return None if self._last is None else Sum().add(*self._last).mean()
+
+    @property
+    def running(self) -> Figures | None:
+        """The mean training step. Counted steps, which are slow, are left out as soon as there are others.
+
+        Until there is a training step, it is the mean evaluation step.
+        """
+        self._collect()
+        return self._all.best()
+
+    @property
+    def running_eval(self) -> Figures | None:
+        """The mean of the steps with no backward."""
+        self._collect()
+        return self._all.best(evaluation_only=True)
+
+    @property
+    def report(self) -> Report | None:
+        """The latest count, by module and operator. One of training is not replaced by one of evaluation."""
+        return self._tracker.billing.report
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the figures assume or leave out, and every warning so far."""
+        return tuple(self._notices.by_topic.values())
+
+    def metrics(self) -> dict[str, float]:
+        """For a logger: the last step's figures, and the running ones as "running_mfu" and so on."""
+        last, running = self.last, self.running
+        if last is None or running is None:
+            return {}
+        return last.metrics() | {f"running_{name}": value for name, value in running.metrics().items()}
+
+    def interval_metrics(self) -> dict[str, float]:
+        """For a logger that writes now and then: the mean since the previous call, chosen as `running` is."""
+        self._collect()
+        figures, self._interval = self._interval.best(), Means()
+        return {} if figures is None else figures.metrics()
+
+    def gather(self, group: Any = None, *, model_parallel: int = 1) -> job.Job:
+        """The running figures of all ranks, each of which must call this. Nothing else communicates.
+
+        `model_parallel` is the number of ranks that work on the same samples, which are then counted once.
+        """
+        if _as_count("model_parallel", model_parallel) < 1:
+            raise InputError("model_parallel is the number of ranks that share a batch, so it is at least 1.")
+        self._collect(wait=True)
+        return job.gather(self.running, self.notes, group, model_parallel)
+
+    def reset(self) -> None:
+        """Forget all figures and counts: after a warm-up, or a change of work that no shape or mode shows."""
+        if self._is_in_step:
+            raise FlopwatchError("A Monitor cannot be reset inside a step. Reset it after the `with` block.")
+        self._tracker = Tracker(self._model, self._attention, self._peaks, self._notices)
+        self._clock: Clock | None = None
+        self._pending: deque[tuple[Clock, Mark, Mark, Bill]] = deque()
+        self._last: tuple[Bill, float] | None = None
+        self._all, self._interval = Means(), Means()
+
+    def print(self, file: IO[str] | None = None) -> None:
+        """This rank's figures, on rank 0 only."""
+        if rank() == 0:
+            print_sections(self._sections(), file)
+
+    def __str__(self) -> str:
+        return text_of(self._sections())
+
+    def _sections(self) -> list[Section]:
+        title = f"{type(unwrapped(self._model)).__name__}, {self._attention} attention"
+        last, running, evaluation = self.last, self.running, self.running_eval
+        if last is None or running is None:
+            return [Section(title, [summary.NO_STEP])]
+        columns = {"Last step": last, "Running": running}
+        if evaluation is not None and running.training:
+            columns["Evaluation"] = evaluation
+        notes = [f"The peak is {self._peaks.origin}."] * (running.mfu is not None) + list(self.notes)
+        return [Section(title, [summary.table(columns), *(Text(note, "faint") for note in notes)])]
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._tracker.fail(error)
+
+    def _collect(self, wait: bool = False) -> None:
+        """Take in the steps that the device has finished."""
+        while self._pending and (wait or self._pending[0][0].has_reached(self._pending[0][2])):
+            clock, start, end, bill = self._pending.popleft()
+            self._last = _, seconds = bill, clock.between(start, end)
+            self._all.add(bill, seconds)
+            self._interval.add(bill, seconds)
+            if bill.work is not None and bill.work.least_seconds > seconds > 0:
+                self._doubt_the_peak(
+                    bill.work.least_seconds / seconds, bill.work.matmul_flops / bill.work.least_seconds
+                )
+
+    def _doubt_the_peak(self, mfu: float, peak: float) -> None:
+        message = (
+            f"An MFU of {mfu:.0%} is over 100%, so check the peak: {units.flop_rate(peak)}, {self._peaks.origin}. "
+            "peak_flops is in FLOP/s, as in 989e12, for one device and the dtype that the matmuls run in."
+        )
+        if self._attention == "dense":
+            message += ' On long causal sequences, attention="masked" leaves out the pairs that kernels skip.'
+        self._notices.add(message, topic="over the peak")
+
+
+def _as_count(name: str, value: Any) -> int:
+    """A tensor on the host will do. Reading one from a device would wait for it."""
+    if getattr(value, "is_cpu", False) and value.numel() == 1:
+        value = value.item()
+    if not isinstance(value, numbers.Real) or isinstance(value, bool) or float(value) < 0 or float(value) % 1:
+        raise InputError(f"{name} must be a whole number of 0 or more, on the host, not {type(value).__name__}.")
+    return int(float(value))

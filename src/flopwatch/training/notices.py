@@ -1,0 +1,32 @@
+"""What the monitor has to tell the user: each thing once, between steps, and on rank 0 only."""
+
+from __future__ import annotations
+
+import warnings
+
+import torch.distributed
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def rank() -> int:
+    return torch.distributed.get_rank() if is_distributed() else 0
+
+
+class Notices:
+    def __init__(self) -> None:
+        self.by_topic: dict[str, str] = {}
+        self._unsaid: list[Warning] = []
+
+    def add(self, message: str, topic: str = "", category: type[Warning] | None = UserWarning) -> None:
+        """A topic keeps its first message. With no category it is only listed, and nobody is warned."""
+        if (topic or message) not in self.by_topic:
+            self.by_topic[topic or message] = message
+            if category is not None and rank() == 0:
+                self._unsaid.append(category(message))
+
+    def warn(self, stacklevel: int) -> None:
+        while self._unsaid:
+            warnings.warn(self._unsaid.pop(0), stacklevel=stacklevel + 1)

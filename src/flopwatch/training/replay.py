@@ -1,0 +1,111 @@
+"""Counts one model call after the fact, by running it again weight-free. Nothing real runs or changes."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from flopwatch.capture.module_calls import Proceed, around_module_calls
+from flopwatch.capture.nesting import map_tensors
+from flopwatch.capture.observation import Observation
+from flopwatch.capture.recorder import muted
+from flopwatch.capture.watch import Watch
+from flopwatch.capture.weight_free import WeightFree
+from flopwatch.capture.weight_free.session import AUTOCAST
+from flopwatch.report import paths
+from flopwatch.report.records import Attention, Row
+from flopwatch.report.report import Report
+from flopwatch.torch_internals.sharding import as_gathered
+from flopwatch.torch_internals.training import unwrapped
+from flopwatch.training.calls import Gradients, ModelCall, results_of
+from flopwatch.training.signature import Modes, Switches, autocast_dtype
+
+REPLAYED = (
+    "Compiled code is counted by a weight-free replay of the model's calls. Work outside the model is left out: "
+    "a separate loss, other models, the optimizer, and the collectives of DDP and FSDP."
+)
+
+
+def replay(model: nn.Module, call: ModelCall, attention: Attention) -> Report:
+    model, module, modes = unwrapped(model), unwrapped(call.module), call.modes
+    device = torch.device("cpu") if modes.weights is None else modes.weights[1]
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")  # The real call has given the model's own.
+        stack.enter_context(muted())
+        stack.enter_context(_in_modes(call.module, modes, device.type))
+        stack.enter_context(as_gathered(model))
+        session = stack.enter_context(WeightFree(model, module))
+        args, kwargs = session.adopt(map_tensors(partial(_as_input, module, modes), call.arguments))
+        watch = Watch(model, attention)
+        autocast = _Autocast(watch, device.type)
+        with Observation(watch) as observation, around_module_calls(autocast.note):
+            _differentiate(results_of(call.rerun(module, *args, **kwargs)), call.gradients)
+        report = observation.report()
+    notes = (*(note for note in report.run.notes if note != AUTOCAST), REPLAYED)
+    run = replace(report.run, device=str(device), tf32=modes.tf32, notes=notes)
+    return replace(report, rows=tuple(map(autocast.apply, report.rows)), run=run)
+
+
+@contextmanager
+def _in_modes(module: nn.Module, modes: Modes, device_type: str) -> Iterator[None]:
+    """The step may have gone on to freeze weights, or to leave an autocast block."""
+    switches = Switches(module)
+    _, now = switches.read(module)
+    autocast = torch.autocast("cpu" if device_type == "meta" else device_type, modes.autocast, bool(modes.autocast))
+    with torch.inference_mode(False), torch.set_grad_enabled(modes.grad), autocast:
+        switches.put(modes)
+        try:
+            yield
+        finally:
+            switches.put(now)
+
+
+def _as_input(module: nn.Module, modes: Modes, tensor: torch.Tensor) -> torch.Tensor:
+    """Cut from the real graph. Autocast and FSDP's mixed precision would have matched it with the weights."""
+    dtype = next((weight.dtype for weight in module.parameters() if weight.is_floating_point()), tensor.dtype)
+    is_mixed = modes.autocast is not None or (modes.weights is not None and modes.weights[0] != dtype)
+    copy = tensor.detach().to(dtype) if is_mixed and tensor.is_floating_point() else tensor.detach()
+    return copy.requires_grad_() if tensor.requires_grad else copy
+
+
+def _differentiate(results: list[torch.Tensor], gradients: Gradients) -> None:
+    left = [position for position in gradients if results[position].requires_grad]
+    while left:
+        positions = set(left)
+        for position in positions:
+            left.remove(position)
+        roots = [results[position] for position in positions]
+        with muted():
+            seeds = [torch.ones_like(root) for root in roots]
+        torch.autograd.backward(roots, seeds, retain_graph=bool(left))
+
+
+class _Autocast:
+    """Autocast does nothing to meta tensors, so this notes in which modules it would have narrowed the matmuls."""
+
+    def __init__(self, watch: Watch, device_type: str) -> None:
+        self._path_of = watch.inventory.path_of
+        self._device_type = device_type
+        self._dtypes = {"": autocast_dtype(device_type)}
+
+    def note(self, proceed: Proceed, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if (path := self._path_of.get(id(module))) is not None:
+            self._dtypes.setdefault(path, autocast_dtype(self._device_type))
+        return proceed(module, *args, **kwargs)
+
+    def apply(self, row: Row) -> Row:
+        path = row.module
+        while path not in self._dtypes:
+            path = paths.parent_of(path)
+        dtype = self._dtypes[path]
+        if dtype is None or not row.macs or row.dtype != "float32":
+            return row
+        return row._replace(dtype=str(dtype).removeprefix("torch."))
