@@ -116,7 +116,7 @@ def test_phases_and_modules(reentrant, with_stack, traced):
     assert report.phase("optimizer").flops == 2 * sum(each.numel() for each in model.parameters())
     if with_stack:
         assert macs_by_phase(report.module("Checkpointed_0.Linear_0")) == {"forward": first, "backward": first}
-        inner = report.module("Checkpointed_0.Sequential_0.Linear_1")
+        inner = report.module("Checkpointed_0.Sequential_0.Linear_0")
         assert macs_by_phase(inner) == {"forward": block, "backward": 2 * block, "recompute": block}
         assert (inner.modules[0].type, inner.modules[0].calls) == ("Linear", 1)
     else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import torch
+from torch.profiler import DeviceType
 
 
 def recorded_cycle(profile: Any) -> Any:
@@ -17,7 +17,7 @@ def chrome_events(cycle: Any) -> Iterator[dict[str, Any]]:
     """A cycle's operators and kernels, laid out as in an exported trace. An External id is an event's `id`."""
     for event in cycle.events():
         args: dict[str, Any] = {}
-        if event.device_type() != torch.autograd.DeviceType.CPU:
+        if event.device_type() != DeviceType.CPU:
             category = "gpu_memcpy" if event.name().startswith(("Memcpy", "Memset")) else "kernel"
             args["External id"] = event.linked_correlation_id()
         elif event.is_python_function() or event.linked_correlation_id():

@@ -53,10 +53,10 @@ def arguments_of(packed: bytes, list_dtype: str = "float32") -> tuple[Any, ...]:
     if not packed:
         raise CannotPriceError("the trace does not record its shapes")
     try:
-        types, *others = marshal.loads(packed)
-        floats = (dtype for dtype in map(_dtype, types) if "float" in dtype)
+        lists = marshal.loads(packed)
+        floats = (dtype for dtype in map(_dtype, lists[0]) if "float" in dtype)
         list_dtype = next(floats, list_dtype)
-        return tuple(_argument(*recorded, list_dtype) for recorded in zip_longest(types, *others))
+        return tuple(_argument(list_dtype, *recorded) for recorded in zip_longest(*lists))
     except (TypeError, ValueError, AttributeError):
         raise CannotPriceError("its recorded shapes are not valid") from None
 
@@ -77,7 +77,7 @@ def call_of(op: str, packed: bytes, list_dtype: str) -> Call:
     return call
 
 
-def _argument(kind: str, shape: Any, strides: Any, value: Any, list_dtype: str) -> Any:
+def _argument(list_dtype: str, kind: str, shape: Any, strides: Any, value: Any) -> Any:
     if kind == "TensorList":
         # A list of more than 30 tensors is recorded as an empty one.
         listed = zip_longest(shape, strides or ())

@@ -30,6 +30,7 @@ class Places:
         self._has_modules = has_modules
         self._path_by_name: dict[str, str] = {}
         self._types: dict[str, str] = {"": ""}
+        self._instances: Counter[str] = Counter()
         self._calls: Counter[str] = Counter()
         # Each thread numbers its nodes from 0, and on a GPU backward has a thread of its own. So phases are kept apart.
         self._owners: dict[Phase, dict[int, str]] = defaultdict(dict)
@@ -78,10 +79,16 @@ class Places:
         return Place(self._last_owner, "recompute" if node.label.name == _REENTRANT_CHECKPOINT else "backward")
 
     def _module(self, name: str, around: Place) -> Place:
-        """A name such as Linear_3 stands for one instance, which keeps the path of its first call."""
+        """A name such as Linear_3 stands for one instance, which keeps the path of its first call.
+
+        Instances are numbered anew in each parent, so that repeated blocks are alike inside, and fold in a report.
+        """
         if name not in self._path_by_name:
-            path = self._path_by_name[name] = paths.join(around.module, name.replace(".", "_"))
-            self._types[path] = name.rpartition("_")[0] or name
+            kind = name.rpartition("_")[0] or name
+            stem = paths.join(around.module, kind.replace(".", "_"))
+            path = self._path_by_name[name] = f"{stem}_{self._instances[stem]}"
+            self._instances[stem] += 1
+            self._types[path] = kind
         path = self._path_by_name[name]
         return Place(path, "recompute" if around.phase in ("backward", "recompute") else "forward", path)
 
