@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend
 
 storage_key: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 """The same number for all tensors on one storage, also on the meta device, for as long as the storage lives."""
+has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage  # type: ignore[attr-defined]
 hidden_from_modes: Callable[[], AbstractContextManager[None]] = torch._C._DisableTorchDispatch  # type: ignore[assignment]
 """Much cheaper than `without_modes`, but tensor subclasses do not work inside it."""
 
@@ -22,10 +23,6 @@ _NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
 def key_of_storage(storage: torch.UntypedStorage) -> int:
     """The `storage_key` of the tensors on it."""
     return storage._cdata  # type: ignore[no-any-return]
-
-
-def has_storage(tensor: torch.Tensor) -> bool:
-    return torch._C._has_storage(tensor)  # type: ignore[no-any-return,attr-defined]
 
 
 def handles_its_operators(tensor: torch.Tensor) -> bool:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from flopwatch.capture.weight_free import choices, kernels
+from flopwatch.capture.weight_free import kernels
 from flopwatch.capture.weight_free.attention import decompose
 from flopwatch.capture.weight_free.blame import CannotKnowError, blamed, needs_values
 from flopwatch.capture.weight_free.layouts import CPU, META, Layout, flat_tensors, mapped
 from flopwatch.capture.weight_free.leftovers import Leftovers
 from flopwatch.capture.weight_free.memo import PLAIN_TENSORS, ForeignError, Maker, NotMetaError, maker_of, scan
+from flopwatch.capture.weight_free.plans import Plan
 from flopwatch.capture.weight_free.shadows import Shadows
 from flopwatch.torch_internals import meta
 from flopwatch.torch_internals.dispatch import Mode, Operator, fake_mode, operator_of, wraps_other_tensors
@@ -23,36 +24,6 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _MAX_MEMO = 50_000
-_READS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-_OVERWRITES = ("aten::copy_", "aten::fill_", "aten::zero_")
-_LIKE = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
-_IGNORES_VALUES = {f"aten::{form}" for name in _LIKE for form in (f"{name}_like", f"new_{name}", f"new_{name}_strided")}
-
-
-class _Plan:
-    """How one operator is run."""
-
-    def __init__(self, operator: Operator) -> None:
-        name, function = operator.name, operator.function
-        self.is_ours = not operator.is_higher_order and not name.startswith(("profiler::", "prim::"))
-        tags = set(function.tags) if self.is_ours else set()
-        self.is_aten = name.startswith("aten::")
-        self.is_literal = name == "aten::lift_fresh"
-        self.is_empty = name == "aten::empty"
-        self.is_copy = name == "aten::_to_copy"
-        self.takes_device = "device" in operator.argument_names
-        self.changes_layout = torch.Tag.inplace_view in tags or name in ("aten::set_", "aten::resize_")
-        aliases = self.is_aten and (meta.returns_aliases(function) or name == "aten::_unsafe_view")
-        self.is_view = aliases and not operator.written
-        self.is_in_place = self.is_aten and meta.returns_only_its_first_argument(function) and not self.changes_layout
-        self.is_pure = self.is_aten and not operator.written and not self.is_view
-        self.kernel = None if operator.written else kernels.KERNELS.get(name)
-        if self.kernel is None and tags & _READS_VALUES:
-            self.kernel = kernels.computed
-        self.guess = None if operator.written else choices.GUESSES.get(name)
-        self.ignores_values = name in _IGNORES_VALUES
-        self.overwrites = self.is_aten and (name in _OVERWRITES or bool(operator.out_names))
-        self.on_cpu = kernels.CPU_FUNCTIONS.get(name, operator.run)
 
 
 class Executor(Mode):
@@ -65,7 +36,7 @@ class Executor(Mode):
         self.models: list[nn.Module] = []
         """They give modules their names in errors."""
         self.saw_autocast = False
-        self._plans: dict[Operator, _Plan] = {}
+        self._plans: dict[Operator, Plan] = {}
         self._memo: dict[Hashable, Maker | None] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:  # type: ignore[override]
@@ -80,13 +51,13 @@ class Executor(Mode):
     def run(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         plan = self._plans.get(operator)
         if plan is None:
-            plan = self._plans[operator] = _Plan(operator)
+            plan = self._plans[operator] = Plan(operator)
         # Under a fake mode torch is only working out shapes, as DTensor does on its first call.
         if plan.is_ours and fake_mode() is None:
             try:
                 with hidden_from_modes():
                     if plan.is_view and type(args[0]) in PLAIN_TENSORS and args[0].is_meta:
-                        result = operator.run(*args, **kwargs)
+                        result = plan.take_view(*args, **kwargs)
                         if has_storage(args[0]) and storage_key(args[0]) in self.shadows.contents:
                             self.leftovers.add(result)
                         return result
@@ -109,7 +80,7 @@ class Executor(Mode):
                 raise blamed(needs_values(what), self.models)
             return reader(self.shadows.read(twin).clone())
 
-    def _run_on_twins(self, plan: _Plan, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    def _run_on_twins(self, plan: Plan, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         """Integers on the CPU stay real where that is free, since torch keeps sizes and lengths in plain memory."""
         shadows = self.shadows
         if plan.is_view and not args[0].is_meta and _is_integral(args[0].dtype):
@@ -139,7 +110,7 @@ class Executor(Mode):
             known.recipe.is_for_meta = False
         return mapped(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
-    def _run_on_meta(self, plan: _Plan, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    def _run_on_meta(self, plan: Plan, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         key: list[Hashable] = [plan, torch.get_default_dtype()]
         tensors: list[torch.Tensor] = []
         scan(args, key, tensors)
@@ -173,7 +144,7 @@ class Executor(Mode):
         return result
 
     def _run_kernel(
-        self, plan: _Plan, operator: Operator, args: Args, kwargs: Kwargs, key: Hashable, tensors: list[torch.Tensor]
+        self, plan: Plan, operator: Operator, args: Args, kwargs: Kwargs, key: Hashable, tensors: list[torch.Tensor]
     ) -> Any:
         try:
             result = operator.run(*args, **kwargs)
@@ -188,7 +159,7 @@ class Executor(Mode):
         return result
 
     def _follow_writes(
-        self, plan: _Plan, operator: Operator, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], result: Any
+        self, plan: Plan, operator: Operator, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor], result: Any
     ) -> None:
         shadows = self.shadows
         if operator.name.startswith("c10d::"):  # Collectives write their arguments without saying so.

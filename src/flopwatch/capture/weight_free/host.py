@@ -66,6 +66,13 @@ def _read(executor: Executor, original: Function, tensor: torch.Tensor, *args: A
     return executor.read(tensor, lambda real: original(real, *args, **kwargs), original.__name__)
 
 
+def _deep_copy(executor: Executor, original: Function, tensor: torch.Tensor, memo: dict[int, Any]) -> Any:
+    """torch copies a real tensor's storage, and then finds that the new tensor is on another device."""
+    if tensor.is_meta or type(tensor) is not torch.Tensor or not tensor.is_leaf:
+        return original(tensor, memo)
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
 def _meta_as_cpu(executor: Executor, original: Function, *args: Any, **kwargs: Any) -> Any:
     """For `torch.autocast(x.device.type, enabled=False)` and its kin."""
     args, kwargs = mapped(str, lambda name: "cpu" if name == "meta" else name, (args, kwargs))
@@ -84,6 +91,7 @@ _REPLACEMENTS: tuple[tuple[Any, str, Replacement], ...] = (
     (torch.Tensor, "new_tensor", _new_literal),
     (torch.Tensor, "tolist", _read),
     (torch.Tensor, "numpy", _read),
+    (torch.Tensor, "__deepcopy__", _deep_copy),
     (torch, "is_autocast_enabled", _meta_as_cpu),
     (torch, "get_autocast_dtype", _meta_as_cpu),
     (torch.autocast, "__init__", _make_autocast),
