@@ -63,6 +63,7 @@ _SPECIAL = {
         name: {"conv_dim": [8] * 7}
         for name in ("Wav2Vec2ForCTC", "HubertModel", "WavLMModel", "Wav2Vec2ConformerModel")
     },
+    "LlavaForConditionalGeneration": {"image_token_index": 31999},
     "SegformerForSemanticSegmentation": {"image_size": 64},
     "YolosForObjectDetection": {"image_size": [64, 64]},
     "VideoMAEForVideoClassification": {"image_size": 32},
