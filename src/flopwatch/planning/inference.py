@@ -11,14 +11,15 @@ from typing import Any
 import torch
 
 from flopwatch.capture.count import count
-from flopwatch.capture.step import Step, split_arguments
+from flopwatch.capture.counter import Counter
+from flopwatch.capture.step import Step, module_of, split_arguments
 from flopwatch.capture.weight_free import WeightFree
 from flopwatch.errors import InputError
 from flopwatch.report.records import Attention
 from flopwatch.report.report import Report
 from flopwatch.sources.notes import with_notes
 
-_CACHE_NAMES = ("past_key_values", "cache_params")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 def prefill(
@@ -76,7 +77,7 @@ def decode(
         output = model(**prompt)
         cache = _cache_in(output, model)
         cache_bytes = _size_of(cache)
-        step = {ids_name: ids[:, -1:].clone(), "use_cache": True, **cache}
+        step = {ids_name: ids[:, -1:].clone(), "use_cache": True, _cache_parameter(model): cache}
         mask_name = ids_name.replace("input_ids", "attention_mask")
         if (mask := prompt.get(mask_name)) is not None:
             step[mask_name] = torch.cat([mask, torch.ones_like(mask[:, -1:])], dim=1)
@@ -84,7 +85,10 @@ def decode(
             step["encoder_outputs"] = (output.encoder_last_hidden_state,)
             step |= {name: prompt[name] for name in prompt.keys() & {"attention_mask"}}
         del output
-        report = count(model, (), step, attention=attention, weight_free=weight_free, memory=memory, strict=strict)
+        # `count` would keep the old cache alive to put it back, and so double it in the peak.
+        with Counter(module_of(model), attention=attention, memory=memory, strict=strict) as counter:
+            model(**step)
+    report = counter.report
     report = replace(report, run=replace(report.run, cache_bytes=cache_bytes, samples=len(ids), tokens=len(ids)))
     return with_notes(report, f"Decode: one new token for each sample, after {ids.shape[1]:,} in the KV cache.")
 
@@ -92,29 +96,39 @@ def decode(
 def _prompt(model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     """The arguments of a prefill, all by name."""
     positional, named = split_arguments(args, kwargs)
-    try:
-        parameters = list(inspect.signature(getattr(model, "forward", model)).parameters)
-    except (TypeError, ValueError):
-        parameters = []
-    if not set(parameters) & set(_CACHE_NAMES):
-        raise _no_cache(model)
+    _cache_parameter(model)
+    parameters = _parameters(model)
     last_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
     return {**last_only, **dict(zip(parameters, positional, strict=False)), **named, "use_cache": True}
 
 
-def _cache_in(output: Any, model: Callable[..., Any]) -> dict[str, Any]:
-    """The cache, under the name by which the model takes it back."""
+def _parameters(model: Callable[..., Any]) -> list[str]:
+    try:
+        return list(inspect.signature(getattr(model, "forward", model)).parameters)
+    except (TypeError, ValueError):
+        return []
+
+
+def _cache_parameter(model: Callable[..., Any]) -> str:
+    """The name by which the model takes its cache back. A model that has none is refused."""
+    for name in _parameters(model):
+        if name in _CACHE_NAMES:
+            return name
+    raise _no_cache(model)
+
+
+def _cache_in(output: Any, model: Callable[..., Any]) -> Any:
     for name in _CACHE_NAMES:
         cache = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
         if cache is not None:
-            return {name: cache}
+            return cache
     raise _no_cache(model)
 
 
 def _no_cache(model: Callable[..., Any]) -> InputError:
     return InputError(
         f"{type(model).__name__} keeps no KV cache, so it has no prefill or decode step. "
-        "Choose a generative model whose forward takes and returns past_key_values, or count a plain forward pass."
+        "Choose a model whose forward takes and returns `cache` or `past_key_values`, or count a plain forward pass."
     )
 
 

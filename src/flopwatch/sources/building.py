@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import nn
@@ -68,7 +69,7 @@ def _without_weights(name: str, construct: Callable[[], nn.Module]) -> nn.Module
         return construct().to("meta")
 
 
-def _to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
+def _to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 

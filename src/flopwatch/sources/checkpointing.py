@@ -17,7 +17,8 @@ from flopwatch.errors import InputError
 def enable_checkpointing(model: Any) -> str:
     """By the library's own switch where there is one, else around each repeated block. Returns a note."""
     if getattr(model, "supports_gradient_checkpointing", False):
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
         model.train()  # The switch does nothing in eval mode.
         return "Activation checkpointing is on, by the model's own switch."
     if hasattr(model, "set_grad_checkpointing"):

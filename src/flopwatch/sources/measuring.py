@@ -10,20 +10,24 @@ from dataclasses import replace
 import torch
 
 from flopwatch.capture.nesting import tensors_of
+from flopwatch.capture.weight_free import NeedsRealRunError
 from flopwatch.errors import FlopwatchError, InputError
 from flopwatch.report.report import Report
 from flopwatch.sources.checkpointing import enable_checkpointing
 from flopwatch.sources.failures import failing_module, is_misfit, is_own_fault, summary_of
 from flopwatch.sources.notes import with_notes
-from flopwatch.sources.resolve import LIBRARIES, inputs_for, load_target
+from flopwatch.sources.resolve import inputs_for, is_library, load_target
 from flopwatch.sources.target import Inputs, Request, Target
 from flopwatch.sources.tensors import shape_text
 
 Measure = Callable[[Target, Inputs], Report]
 
+_MOST_PARAMS_UNASKED = 10**9
+"""The largest model that gets a real run when nobody asked for one."""
+
 
 def measure_target(name: str, request: Request, measure: Measure) -> Report:
-    with _without_log_warnings() if name.partition(":")[0] in LIBRARIES else nullcontext():
+    with _without_log_warnings() if is_library(name) else nullcontext():
         return _measure_target(name, request, measure)
 
 
@@ -44,6 +48,11 @@ def _measure_target(name: str, request: Request, measure: Measure) -> Report:
     inputs = inputs_for(target, request)
     try:
         report = measure(target, inputs)
+    except NeedsRealRunError:
+        if not _may_run_for_real(name, target, request):
+            raise
+        report = measure_target(name, replace(request, weight_free=False), measure)
+        return with_notes(report, "This model reads values that depend on its weights, so it ran with random ones.")
     except FlopwatchError:
         raise
     except Exception as error:
@@ -56,6 +65,12 @@ def _measure_target(name: str, request: Request, measure: Measure) -> Report:
         raise
     run = replace(report.run, model=name, samples=inputs.samples or report.run.samples)
     return with_notes(replace(report, run=replace(run, tokens=run.tokens or inputs.tokens)), *notes, *inputs.notes)
+
+
+def _may_run_for_real(name: str, target: Target, request: Request) -> bool:
+    if request.weight_free is not None or not is_library(name) or not isinstance(target.model, torch.nn.Module):
+        return False
+    return sum(weight.numel() for weight in target.model.parameters()) <= _MOST_PARAMS_UNASKED
 
 
 def _needs_two_samples(error: Exception, target: Target, request: Request) -> bool:

@@ -6,6 +6,7 @@ import inspect
 import logging
 import os
 import pickle
+import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +29,9 @@ def load(path: str, request: Request) -> Target:
         if any(member.endswith(("archive_format", "serialized_exported_program.json")) for member in members):
             return _load_exported(path, members, request)
         if any(member.endswith("/constants.pkl") for member in members):
-            return target_from(path, torch.jit.load(path, map_location="cpu"), None, request)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*deprecated")  # Nothing that the reader of a file can act on.
+                return target_from(path, torch.jit.load(path, map_location="cpu"), None, request)
     except FlopwatchError:
         raise
     except pickle.UnpicklingError:

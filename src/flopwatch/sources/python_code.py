@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import importlib.util
 import inspect
@@ -29,24 +30,33 @@ def load(place: str, attribute: str, request: Request, hint: str = "") -> Target
     name = f"{place}:{attribute}"
     is_file = place.endswith(".py")
     path = Path(os.path.expanduser(place)).absolute()
-    with _importing_from(path.parent if is_file else Path.cwd()):
+    with _importing_from([Path.cwd(), _import_root(path), path.parent] if is_file else [Path.cwd()]):
         module = _run_file(path, place) if is_file else _import(place, hint)
-        made = _make(_look_up(module, place, attribute), name, request)
+        found = _look_up(module, place, attribute)
+        if not is_file and isinstance(found, nn.Module) and (request.dtype or request.checkpointing):
+            found = copy.deepcopy(found)  # The caller's own code may hold it too.
+        made = _make(found, name, request)
     model, example = _split(made, name)
     return replace(target_from(name, model, example, request), users_code=True)
 
 
 @contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
+def _importing_from(folders: list[Path]) -> Iterator[None]:
     """As under `python file.py`, code finds its neighbours and sees none of flopwatch's arguments."""
-    # The folder stays on the path, since `forward` may import too.
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
+    # The folders stay on the path, since `forward` may import too.
+    for folder in map(str, folders):
+        if folder not in sys.path:
+            sys.path.insert(0, folder)
     arguments, sys.argv = sys.argv, sys.argv[:1]
     try:
         yield
     finally:
         sys.argv = arguments
+
+
+def _import_root(path: Path) -> Path:
+    """The folder above the package that a file belongs to, or else the file's own."""
+    return next((folder for folder in path.parents if not os.path.isfile(folder / "__init__.py")), path.parent)
 
 
 def _run_file(path: Path, place: str) -> ModuleType:
@@ -56,7 +66,9 @@ def _run_file(path: Path, place: str) -> ModuleType:
     if not os.access(path, os.R_OK):
         raise InputError(f"Cannot read {place}. Check its permissions.")
     # A name of its own, so that a file called random.py or test.py replaces no other module.
-    spec = importlib.util.spec_from_file_location(f"flopwatch_target_{path.stem.replace('.', '_')}", path)
+    package = path.parent.relative_to(_import_root(path)).parts
+    name = ".".join([*package, f"flopwatch_target_{path.stem.replace('.', '_')}"])
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None  # There is always one for a .py file.
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     # Compiled here, since cached bytecode goes stale when a file is edited twice in a second.

@@ -38,9 +38,13 @@ def inputs_for(target: Target, request: Request) -> Inputs:
     return inputs if request.device is None else map_inputs(inputs, lambda tensor: tensor.to(request.device))
 
 
+def is_library(name: str) -> bool:
+    return name.startswith(tuple(f"{prefix}:" for prefix in LIBRARIES))
+
+
 def _load(name: str, request: Request) -> Target:
-    prefix, colon, rest = name.partition(":")
-    if colon and prefix in LIBRARIES:
+    if is_library(name):
+        prefix, _, rest = name.partition(":")
         if not rest:
             raise InputError(f"Give a model's name after {name!r}, as in torchvision:resnet50 or hf:OWNER/MODEL.")
         load: Callable[[str, Request], Target] = importlib.import_module(f"flopwatch.sources.{LIBRARIES[prefix]}").load
@@ -80,4 +84,5 @@ def _library_hint(name: str) -> str:
 
 def _cast(model: torch.nn.Module, dtype: torch.dtype) -> None:
     # `model.to(dtype)` would drop the imaginary part of complex buffers.
-    getattr(model, {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float64: "double"}.get(dtype, "float"))()
+    method = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float64: "double"}.get(dtype, "float")
+    getattr(torch.nn.Module, method)(model)  # A ScriptModule hides some of these methods, though they work on it.

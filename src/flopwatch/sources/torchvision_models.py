@@ -16,7 +16,6 @@ from flopwatch.sources.tensors import image_inputs
 
 _CLIP_FRAMES = 16
 _FLOW_FRAME = (3, 520, 960)
-_KEYPOINTS = 17
 _DETECTIONS_NOTE = "The work after the box proposals depends on how many boxes survive; here the weights are random."
 
 
@@ -69,15 +68,18 @@ def _scenes(model: Any, request: Request) -> Inputs:
     images = [image for stack in stacks for image in (stack if stack.dim() == 4 else [stack])]
     if any(image.dim() != 3 for image in images):
         raise InputError("A detector takes images, such as --input 1x3x800x800.")
-    args = (images, [_one_object(image) for image in images]) if request.train else (images,)
+    args = (images, [_one_object(model, image) for image in images]) if request.train else (images,)
     return Inputs(args=args, samples=len(images))
 
 
-def _one_object(image: torch.Tensor) -> dict[str, torch.Tensor]:
+def _one_object(model: Any, image: torch.Tensor) -> dict[str, torch.Tensor]:
     height, width = image.shape[-2:]
-    return {
-        "boxes": torch.tensor([[width / 4, height / 4, width * 3 / 4, height * 3 / 4]]),
-        "labels": torch.ones(1, dtype=torch.int64),
-        "masks": torch.ones(1, height, width, dtype=torch.uint8),
-        "keypoints": torch.tensor([width / 2, height / 2, 1.0]).repeat(1, _KEYPOINTS, 1),
-    }
+    box = torch.tensor([[width / 4, height / 4, width * 3 / 4, height * 3 / 4]])
+    truth = {"boxes": box, "labels": torch.ones(1, dtype=torch.int64)}
+    heads = getattr(model, "roi_heads", None)
+    if heads is not None and heads.has_mask():
+        truth["masks"] = torch.ones(1, height, width, dtype=torch.uint8)
+    if heads is not None and heads.has_keypoint():
+        count = heads.keypoint_predictor.out_channels
+        truth["keypoints"] = torch.tensor([width / 2, height / 2, 1.0]).repeat(1, count, 1)
+    return truth

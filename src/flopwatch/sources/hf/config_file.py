@@ -55,7 +55,8 @@ def _fetch(name: str) -> Path:
 
     repository, _, revision = name.partition("@")
     try:
-        return Path(hf_hub_download(repository, "config.json", revision=revision or None))
+        cached_only = not _hub_answers(repository, revision or None)
+        return Path(hf_hub_download(repository, "config.json", revision=revision or None, local_files_only=cached_only))
     except errors.GatedRepoError:
         problem = (
             f"{repository} is gated. Accept its terms at https://huggingface.co/{repository} and run `hf auth login`"
@@ -73,6 +74,18 @@ def _fetch(name: str) -> Path:
     except Exception as error:  # Which HTTP library raises here depends on the client's release.
         problem = _unreachable(repository, error)
     raise InputError(f"{problem}, {_OR_LOCAL}.")
+
+
+def _hub_answers(repository: str, revision: str | None) -> bool:
+    """One try, since with no network a download retries in silence for most of a minute."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    url = hf_hub_url(repository, "config.json", revision=revision)
+    try:
+        get_hf_file_metadata(url)
+    except Exception as error:
+        return isinstance(error, errors.HfHubHTTPError)
+    return True
 
 
 def _unreachable(repository: str, cause: BaseException | None) -> str:

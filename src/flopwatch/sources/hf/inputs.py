@@ -38,13 +38,14 @@ def hf_inputs(model: Any, request: Request) -> Inputs:
         has_text = "input_ids" in kwargs or _has_decoder(model, parameters)
         kwargs[main] = media.default_input(model, main, batch, replace(request, seq=None) if has_text else request)
     if main == "input_ids" and "input_ids" in kwargs:
-        if not takes_image_tokens(model):
-            media.add_second_tower(model, kwargs, request)
-        elif "pixel_values" in kwargs or not text_only:
+        wants_image = "pixel_values" in kwargs or not text_only
+        if takes_image_tokens(model) and wants_image:
             notes += add_image(model, kwargs, request, may_lengthen=not text_only and request.seq is None)
+        elif not takes_image_tokens(model) and (wants_image or not model.can_generate()):
+            notes += media.add_beside_text(model, kwargs, request)
     if _has_decoder(model, parameters) and not any(name.startswith("decoder_input") for name in kwargs):
-        length = kwargs["input_ids"].shape[-1] if "input_ids" in kwargs else request.seq
-        kwargs["decoder_input_ids"] = token_ids(model.config, (batch, length or _default_length(model.config, request)))
+        known = kwargs["input_ids"].shape[-1] if "input_ids" in kwargs else request.seq
+        kwargs["decoder_input_ids"] = token_ids(model.config, (batch, known or _default_length(model.config, request)))
 
     if request.train:
         labels = {} if "labels" in kwargs else labels_for(model, kwargs, batch)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,14 +37,15 @@ def default_input(model: Any, name: str, batch: int, request: Request) -> torch.
     return noise(model, (batch, *shape), request)
 
 
-def add_second_tower(model: Any, kwargs: dict[str, Any], request: Request) -> None:
-    """A model that compares text with images or sounds, such as CLIP, needs both."""
+def add_beside_text(model: Any, kwargs: dict[str, Any], request: Request) -> list[str]:
+    """The image or sound of a model that takes it apart from the text, as CLIP does. Returns notes for the report."""
     parameters = inspect.signature(model.forward).parameters
-    for name, tower in (("pixel_values", "vision_config"), ("input_features", "audio_config")):
-        if name in parameters and name not in kwargs and hasattr(model.config, tower) and not model.can_generate():
-            kwargs[name] = default_input(
-                model, name, len(kwargs["input_ids"]), Request(weight_free=request.weight_free)
-            )
+    if "input_features" in parameters and "input_features" not in kwargs and model.can_generate():
+        return ["Only text is counted, with no sound among it."]
+    for name in ("pixel_values", "input_features"):
+        if name in parameters and name not in kwargs:
+            kwargs[name] = default_input(model, name, len(kwargs["input_ids"]), replace(request, seq=None))
+    return []
 
 
 def image_shape(config: Any, default_side: int = _IMAGE_SIDE) -> tuple[int, ...]:

@@ -38,7 +38,8 @@ def load(source: str, request: Request) -> Target:
     model = build(name, partial(_constructor(name, config, request), config, dtype=_dtype(config, request)), request)
     if getattr(config, "quantization_config", None):
         notes.append("The config's quantization is not applied: bytes and memory are those of unquantized weights.")
-    if getattr(config.get_text_config(), "_attn_implementation", None) == "eager":
+    has_attention = any("Attention" in type(module).__name__ for module in model.modules())
+    if has_attention and getattr(config.get_text_config(), "_attn_implementation", None) == "eager":
         notes.append("Attention is written out as matmuls (Transformers' eager implementation), not fused.")
     return Target(
         model=model,

@@ -1,0 +1,1 @@
+from tests.cli.conftest import _own_folder  # noqa: F401 (a fixture)
