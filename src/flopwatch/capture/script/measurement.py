@@ -11,6 +11,7 @@ from torch import nn
 
 from flopwatch.capture import run_facts
 from flopwatch.capture.inventory import Inventory
+from flopwatch.capture.observation import Observation
 from flopwatch.capture.timing import fitting
 from flopwatch.capture.timing.clock import Clock, clock_of
 from flopwatch.capture.timing.modules import ModuleTimer
@@ -125,7 +126,7 @@ class Measurement:
             return
         if isinstance(meter, TimedWatch):
             self._counted = (facts, meter.inventory, meter.position.stopwatch.clock)
-            self.report = self._described(meter.report(), facts)
+            self.report = self._described(Observation(meter).report(), facts)
         elif meter is not None and self._counted is not None and self.report is not None:
             self.report = self._with_times(self.report, self._counted[0], meter, facts, self._counted[2])
             self._counted = None  # The script may want its model freed.
