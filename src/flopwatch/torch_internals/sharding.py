@@ -1,10 +1,10 @@
-"""Lets a sharded model run weight-free without touching FSDP's state, and without a word to other ranks."""
+"""FSDP2 and tensor parallelism: their weights at rest, and weight-free runs of them."""
 
 from __future__ import annotations
 
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,6 +16,33 @@ from flopwatch.torch_internals.meta import rewrapped
 from flopwatch.torch_internals.modules import is_managed, own_parameters, walk
 
 _DATA_PARALLEL_HOMES = ("torch.distributed.fsdp", "torch.distributed._composable.replicate")
+
+
+def reshard(modules: Iterable[nn.Module]) -> None:
+    """Put FSDP2's lasting weights in place. After a forward pass some modules hold gathered ones, soon to be freed."""
+    for module in filter(_is_fully_sharded, modules):
+        module.reshard()  # type: ignore[operator]
+
+
+def has_real_shards(model: nn.Module) -> bool:
+    """FSDP2 keeps the buffers of its first run, so a weight-free one would leave such a model unable to train."""
+    weights = (weight for module in model.modules() if _is_fully_sharded(module) for weight in module.parameters())
+    return any(not weight.is_meta for weight in weights)
+
+
+@contextmanager
+def accepting_meta_shards() -> Iterator[None]:
+    """Process-wide: FSDP2 runs a model whose weights are on the meta device, which it would otherwise refuse."""
+    home = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param_group")
+    if home is None:
+        yield
+        return
+    group = home.FSDPParamGroup
+    validate, group._validate_no_meta_params = group._validate_no_meta_params, lambda self: None
+    try:
+        yield
+    finally:
+        group._validate_no_meta_params = validate
 
 
 @contextmanager
@@ -41,6 +68,10 @@ def as_gathered(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def _is_fully_sharded(module: nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
 def _is_data_parallel(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith(_DATA_PARALLEL_HOMES)
 
@@ -48,9 +79,7 @@ def _is_data_parallel(hook: Any) -> bool:
 def _gathered_twins(modules: list[nn.Module]) -> dict[int, torch.Tensor]:
     """By the `id` of a weight in either of its forms, since FSDP2 leaves some gathered between calls."""
     twins: dict[int, torch.Tensor] = {}
-    for module in modules:
-        if not hasattr(type(module), "_get_fsdp_state"):
-            continue
+    for module in filter(_is_fully_sharded, modules):
         state = module._get_fsdp_state()  # type: ignore[operator]
         groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
         for record in (record for group in groups if group is not None for record in group.fsdp_params):

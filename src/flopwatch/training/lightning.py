@@ -62,8 +62,9 @@ def _is_redirection(wrapper: Any, pl_module: Any, module: Any) -> bool:
     return module is wrapper
 
 
-def _as_model_call(entrances: Entrances, pl_module: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return entrances.run(pl_module, _without_logging, step, args, kwargs)
+def _as_model_call(entrances: Entrances, pl_module: Any, step: Callable[..., Any], /, batch: Any, *index: int) -> Any:
+    """The batch's index is shown as 0, or each new one would call for a count."""
+    return entrances.run(pl_module, _without_logging, lambda *_: step(batch, *index), (batch, *[0] * len(index)), {})
 
 
 def _without_logging(pl_module: Any, /, *args: Any, **kwargs: Any) -> Any:
