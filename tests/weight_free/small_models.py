@@ -47,6 +47,14 @@ def t5():
     return transformers.T5ForConditionalGeneration(config), {**text(), "labels": text(tokens=5)["input_ids"]}
 
 
+def switch():
+    """Its experts are modules that it looks up by a name made from a tensor."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 96, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_heads": 4, "num_experts": 4}
+    config = transformers.SwitchTransformersConfig(num_layers=2, num_sparse_encoder_layers=1, **sizes)
+    return transformers.SwitchTransformersEncoderModel(config).eval(), text()
+
+
 def llava():
     transformers = pytest.importorskip("transformers")
     vision = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}

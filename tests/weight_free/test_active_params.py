@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import flopwatch as fw
-from tests.weight_free.small_models import causal, mixtral, text
+from tests.weight_free.small_models import causal, mixtral, switch, text
 
 both_ways = pytest.mark.parametrize("weight_free", [False, True], ids=["real", "weight-free"])
 
@@ -56,6 +56,13 @@ def test_every_way_to_run_experts(experts, weight_free):
     expert = 3 * 32 * 48
     assert report.params - report.active_params == 2 * (4 - 2) * expert
     assert report.module("model.layers.0.mlp.experts").active_params == 2 * expert
+
+
+@both_ways
+def test_experts_in_a_dictionary(weight_free):
+    report = fw.count(*switch(), weight_free=weight_free)
+
+    assert report.params - report.active_params == (4 - 1) * 2 * 32 * 48
 
 
 @both_ways

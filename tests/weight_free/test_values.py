@@ -1,5 +1,7 @@
 """What a session knows of values, what it assumes, and what it refuses."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -43,6 +45,8 @@ PROGRAMS = {
     "a true topk": lambda ids: ids.float().topk(2).indices,
     "tensor_split": lambda ids: ids.flatten().tensor_split(ids[1].cpu())[2],
     "numpy": lambda ids: torch.as_tensor(ids.cpu().numpy() * 2, device=ids.device),
+    "formatted": lambda ids: ids + int(f"{ids.max():d}"),
+    "deep copy": lambda ids: ids + copy.deepcopy(torch.tensor([1, 2, 3])),
     "written through a view": written_through_a_view,
     "written by out": written_by_out,
     "a long chain": a_long_chain,
@@ -88,6 +92,7 @@ def test_scalar_types_are_part_of_the_memo():
         lambda scores: scores.max(1).indices,
         lambda scores: scores.argsort(-1)[:, :3],
         lambda scores: scores.softmax(-1).multinomial(1),
+        lambda scores: torch.distributions.Categorical(logits=scores).sample(),
         lambda scores: scores.t().topk(2, dim=0).indices.t(),
     ],
 )
@@ -155,6 +160,12 @@ def test_autocast_is_warned_about():
 
     assert (plain.run.notes, cast.run.notes) == ((), (str(caught[0].message),))
     assert caught[0].filename == __file__
+
+
+def test_sparse_gradients_are_said_to_be_left_out():
+    report = fw.count(nn.Embedding(5, 2, sparse=True), IDS, optimizer="sgd", weight_free=True)
+
+    assert "Sparse" in report.run.notes[0]
 
 
 def test_a_wrong_shape_stays_the_models_own_error():

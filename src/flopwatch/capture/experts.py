@@ -7,7 +7,7 @@ modules, or weights that stack E matrices. How many a token meets follows from t
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple
@@ -38,7 +38,7 @@ class _Router:
 
 
 class _Experts(NamedTuple):
-    weights: list[tuple[str, torch.Tensor]]
+    weights: Sequence[tuple[str, torch.Tensor]]
     workers: set[str]
     """The modules in which the weights are multiplied."""
 
@@ -140,7 +140,8 @@ class _Search:
                 yield self._stacked(path, own, router, picked)
 
     def _stacked(self, path: str, own: list[tuple[str, torch.Tensor]], router: _Router, picked: int) -> _Experts:
-        stacked = [(path, weight) for _, weight in own if weight.ndim > 1 and len(weight) == router.options]
+        # Some routers have options that skip the experts, and so have no weights.
+        stacked = [entry for entry in own if entry[1].ndim > 1 and router.options / 2 < len(entry[1]) <= router.options]
         if any(weight.ndim > 2 for _, weight in stacked):
             # Beside stacked matrices, a plain one is their biases, or else the router's own weight.
             holds_router = self._products[path][0][0] < picked

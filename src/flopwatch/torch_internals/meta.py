@@ -62,6 +62,12 @@ def as_leaf_like(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     return leaf
 
 
+def is_data_parallel(module: torch.nn.Module) -> bool:
+    """DDP and FSDP keep buffers and progress of their own, apart from the module's attributes."""
+    is_ddp = isinstance(module, torch.nn.parallel.DistributedDataParallel)
+    return is_ddp or hasattr(type(module), "_get_fsdp_state") or "_fsdp_wrapped_module" in module._modules
+
+
 def returns_aliases(function: Any) -> bool:
     """Whether the schema says that a result is, or is a view of, an argument."""
     return any(result.alias_info is not None for result in function._schema.returns)

@@ -17,7 +17,9 @@ BALANCED = (
     "Choices that weights would make (routing, sampling) are assumed to be balanced: every option is taken equally "
     "often."
 )
-FINITE = "Activations are assumed to be finite where the model checks them."
+VALID = "Activations are assumed to be finite and in range where the model checks them."
+
+_ANSWERS = {"aten::isnan": False, "aten::isinf": False, "aten::eq": True, "aten::ne": True, "aten::_is_all_true": True}
 
 Guess = Callable[[Shadows, Operator, tuple[Any, ...], dict[str, Any], Any], None]
 
@@ -57,21 +59,19 @@ def _rotations(shape: tuple[int, ...], dim: int) -> torch.Tensor:
     return ((starts + torch.arange(options, device=CPU)) % max(options, 1)).movedim(-1, dim)
 
 
-def _finite(shadows: Shadows, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-    """`isfinite(x)` arrives as `x == x` and `abs(x) != inf`."""
-    is_test = operator.name in ("aten::isnan", "aten::isinf")
-    if operator.name == "aten::eq":
-        is_test = args[0] is args[1]
-    elif operator.name == "aten::ne":
-        is_test = isinstance(args[1], float) and args[1] == math.inf
-    if is_test:
-        answer = partial(torch.full, result.shape, operator.name in ("aten::eq", "aten::ne"), device=CPU)
-        shadows.derive(answer, (), {}, result, assumption=FINITE)
+def _passes(shadows: Shadows, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    """`isfinite(x)` arrives as `x == x` and `abs(x) != inf`. torch.distributions validates with `_is_all_true`."""
+    if operator.name == "aten::eq" and args[0] is not args[1]:
+        return
+    if operator.name == "aten::ne" and not (isinstance(args[1], float) and args[1] == math.inf):
+        return
+    answer = partial(torch.full, result.shape, _ANSWERS[operator.name], device=CPU)
+    shadows.derive(answer, (), {}, result, assumption=VALID)
 
 
 GUESSES: dict[str, Guess] = {
     **{f"aten::{name}": _choose for name in ("topk", "argmax", "argmin", "max", "min", "multinomial")},
     "aten::sort": _order,
-    **{f"aten::{name}": _finite for name in ("isnan", "isinf", "eq", "ne")},
+    **dict.fromkeys(_ANSWERS, _passes),
 }
 """Asked after a call with an unknown input, to give values to some of its results."""

@@ -13,7 +13,15 @@ from flopwatch.capture.weight_free.attention import decompose
 from flopwatch.capture.weight_free.blame import CannotKnowError, blamed, needs_values
 from flopwatch.capture.weight_free.layouts import CPU, META, Layout, flat_tensors, mapped
 from flopwatch.capture.weight_free.leftovers import Leftovers
-from flopwatch.capture.weight_free.memo import PLAIN_TENSORS, ForeignError, Maker, NotMetaError, maker_of, scan
+from flopwatch.capture.weight_free.memo import (
+    PLAIN_TENSORS,
+    ForeignError,
+    Maker,
+    NotMetaError,
+    SparseError,
+    maker_of,
+    scan,
+)
 from flopwatch.capture.weight_free.plans import Plan
 from flopwatch.capture.weight_free.shadows import Shadows
 from flopwatch.torch_internals import meta
@@ -23,6 +31,9 @@ from flopwatch.torch_internals.meta import has_storage, hidden_from_modes, stora
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
+SPARSE = (
+    "Sparse tensors have no entries in a weight-free run, so work on their entries, and their memory, are left out."
+)
 _MAX_MEMO = 50_000
 
 
@@ -68,6 +79,8 @@ class Executor(Mode):
                     return self._run_on_twins(plan, operator, args, kwargs)
             except CannotKnowError as cause:
                 raise blamed(cause, self.models) from None
+            except SparseError:
+                self.shadows.notes[SPARSE] = None
             except ForeignError:
                 pass
         return operator.run(*args, **kwargs)

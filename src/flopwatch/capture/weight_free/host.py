@@ -6,6 +6,7 @@ without replacing anything, but it would slow every access to a tensor, and miss
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 
 from flopwatch.capture.shared import replaced
+from flopwatch.capture.weight_free.blame import NeedsRealRunError
 from flopwatch.capture.weight_free.executor import Executor
 from flopwatch.capture.weight_free.layouts import CPU, META, mapped
 from flopwatch.torch_internals.dispatch import fake_mode
@@ -66,6 +68,18 @@ def _read(executor: Executor, original: Function, tensor: torch.Tensor, *args: A
     return executor.read(tensor, lambda real: original(real, *args, **kwargs), original.__name__)
 
 
+def _format(executor: Executor, original: Function, tensor: torch.Tensor, form: str) -> Any:
+    """A whole number may be a key, as in f"expert_{index}". A loss that is only printed need not stop the run."""
+    if tensor.ndim or type(tensor) is not torch.Tensor:
+        return original(tensor, form)
+    try:
+        return executor.read(tensor, lambda real: format(real.item(), form), "format")
+    except NeedsRealRunError:
+        if not tensor.is_floating_point():
+            raise
+        return format(math.nan, form)
+
+
 def _deep_copy(executor: Executor, original: Function, tensor: torch.Tensor, memo: dict[int, Any]) -> Any:
     """torch copies a real tensor's storage, and then finds that the new tensor is on another device."""
     if tensor.is_meta or type(tensor) is not torch.Tensor or not tensor.is_leaf:
@@ -91,6 +105,7 @@ _REPLACEMENTS: tuple[tuple[Any, str, Replacement], ...] = (
     (torch.Tensor, "new_tensor", _new_literal),
     (torch.Tensor, "tolist", _read),
     (torch.Tensor, "numpy", _read),
+    (torch.Tensor, "__format__", _format),
     (torch.Tensor, "__deepcopy__", _deep_copy),
     (torch, "is_autocast_enabled", _meta_as_cpu),
     (torch, "get_autocast_dtype", _meta_as_cpu),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -24,10 +24,14 @@ class NotMetaError(Exception):
 
 
 class ForeignError(Exception):
-    """An argument is a tensor whose operators are not ours to run: a subclass, or a sparse meta tensor."""
+    """An argument is a tensor whose operators are not ours to run."""
 
 
-def scan(values: Iterable[Any], key: list[Hashable], tensors: list[torch.Tensor]) -> None:
+class SparseError(ForeignError):
+    """An argument is a sparse meta tensor, which has no entries."""
+
+
+def scan(values: Iterable[Any], key: list[Any], tensors: list[torch.Tensor]) -> None:
     """Append all that decides an operator's result to `key`, and its tensors to `tensors`. This runs for every call."""
     for value in values:
         kind = type(value)
@@ -39,7 +43,7 @@ def scan(values: Iterable[Any], key: list[Hashable], tensors: list[torch.Tensor]
             if not value.is_meta:
                 raise NotMetaError
             if not has_storage(value):
-                raise ForeignError
+                raise SparseError
             key += (value.shape, value.stride(), value.dtype)
             tensors.append(value)
         elif kind is list or kind is tuple:

@@ -57,7 +57,7 @@ class Recipe:
         self.assumptions: frozenset[str] = frozenset([assumption] if assumption else ()).union(
             *[known.recipe.assumptions for known in inputs]
         )
-        self.is_for_meta = (
+        self.is_for_meta: bool = (
             not inputs or arguments[1].get("device") == META or any(known.recipe.is_for_meta for known in inputs)
         )
         """False if the code asked for a real device, and got the meta device only because of the session."""

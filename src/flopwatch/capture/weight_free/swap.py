@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -17,10 +18,11 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 
 from flopwatch.capture.holders import may_hold_tensors
+from flopwatch.capture.weight_free.blame import NeedsRealRunError
 from flopwatch.capture.weight_free.layouts import META
 from flopwatch.capture.weight_free.shadows import Shadows
 from flopwatch.torch_internals import meta
-from flopwatch.torch_internals.modules import is_managed, own_buffers, own_parameters
+from flopwatch.torch_internals.modules import own_buffers, own_parameters
 
 _DEPTH = 5
 """How far beneath a module or an argument a cache is looked for."""
@@ -96,7 +98,7 @@ class Swap:
             container.clear()
         for container, saved in reversed(self._filled):
             now = _contents(container)
-            if len(now) != len(saved) or any(map(_differs, now, saved)):
+            if len(now) != len(saved) or any(map(operator.is_not, now, saved)):
                 _refill(container, saved)
         self._undo.close()
         self.__init__(self._shadows)  # type: ignore[misc]
@@ -107,28 +109,32 @@ class Swap:
             return None if value.is_meta else self._twin(value)
         if isinstance(value, nn.Module | Optimizer | FunctionType | functools.partial) or inspect.ismethod(value):
             self.visit_callable(value, depth - 1)
-        elif isinstance(value, list | tuple | dict) or may_hold_tensors(value):
-            items = (
-                value
-                if isinstance(value, list | tuple)
-                else (value if isinstance(value, dict) else vars(value)).values()
-            )
-            for item in list(items):
+        else:
+            for item in _items_of(value):
                 if isinstance(item, nn.Module | Optimizer):
                     self.visit(item)
         return None
 
     def _visit_module(self, module: nn.Module) -> None:
         self.seen[id(module)] = module
-        parameters = own_parameters(module)
         if isinstance(module, torch.jit.ScriptModule):
             self._visit_script(module)
             return
         if isinstance(module, nn.modules.lazy.LazyModuleMixin):
             self._undo.callback(setattr, module, "__class__", type(module))
-        if any(type(weight) is not nn.Parameter and is_managed(weight) for weight in parameters.values()):
-            self.seen[id(parameters)] = parameters
+        if meta.is_data_parallel(module):
+            self._leave_to_wrapper(module)
         self._visit_container(vars(module), _DEPTH)
+
+    def _leave_to_wrapper(self, wrapper: nn.Module) -> None:
+        """It swaps parameters in and out itself, and its record of which are in must stay true."""
+        if not all(weight.is_meta for weight in wrapper.parameters()):
+            raise NeedsRealRunError(
+                f"{type(wrapper).__name__} manages real weights, and a weight-free run would upset it. Count the "
+                "module before it is wrapped or sharded, build it on the meta device, or count it in a real run."
+            )
+        for parameters in map(own_parameters, wrapper.modules()):
+            self.seen[id(parameters)] = parameters
 
     def _visit_script(self, module: torch.jit.ScriptModule) -> None:
         for own in (own_parameters(module), own_buffers(module)):
@@ -172,21 +178,24 @@ class Swap:
 
     def _make_twin(self, tensor: Any) -> torch.Tensor:
         if is_lazy(tensor):
-            return type(tensor)(tensor.requires_grad, META, tensor.dtype)  # type: ignore[no-any-return]
+            lazy_class: Any = type(tensor)
+            return lazy_class(tensor.requires_grad, META, tensor.dtype)  # type: ignore[no-any-return]
         if not meta.handles_its_operators(tensor):
             return meta.as_leaf_like(tensor, self._shadows.twin_of(tensor))
-        if is_managed(tensor) or not hasattr(tensor, "__tensor_flatten__"):
+        if not hasattr(tensor, "__tensor_flatten__"):
             return tensor  # type: ignore[no-any-return]
         twin = meta.rewrapped(tensor, self._twin)
         return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
 
 
+def _items_of(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    return list(value.values() if isinstance(value, dict) else vars(value).values() if may_hold_tensors(value) else ())
+
+
 def _contents(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def _differs(now: Any, saved: Any) -> bool:
-    return now is not saved
 
 
 def _refill(container: Any, contents: list[Any]) -> None:
