@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from flopwatch.planning.targets import count_target, sweep
     from flopwatch.report.differences import diff
     from flopwatch.report.saved import load
+    from flopwatch.sources.trace import read_trace
     from flopwatch.training.monitor import Monitor
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "load",
     "prefill",
     "profile",
+    "read_trace",
     "rule",
     "sweep",
     "training_cost",
@@ -65,6 +67,7 @@ _HOMES = {
     "Profiler": "capture.timing.profiler",
     "diff": "report.differences",
     "load": "report.saved",
+    "read_trace": "sources.trace",
     "Monitor": "training.monitor",
     "count_target": "planning.targets",
     "sweep": "planning.targets",

@@ -198,6 +198,22 @@ def test_an_optimizers_closure_is_not_optimizer_work():
     assert list(by_phase["optimizer"].by_op()) == ["aten::add_"]
 
 
+def test_a_nested_step_does_not_end_the_optimizer_phase():
+    class Shrinking(torch.optim.SGD):
+        def step(self):
+            super().step()
+            weight.data.mul_(0.5)
+
+    weight = torch.ones(3, requires_grad=True)
+    torch.optim.SGD([weight])  # Only now does the base class's step run hooks.
+
+    with fw.Counter() as counter:
+        Shrinking([weight]).step()
+        weight + 1
+
+    assert (counter.report.op("aten::mul_").phase("optimizer").calls, counter.report.phase("forward").flops) == (1, 3)
+
+
 def test_a_failed_optimizer_step_ends_with_the_next_forward():
     model = nn.Linear(4, 2)
     optimizer = torch.optim.SparseAdam(model.parameters())

@@ -218,6 +218,36 @@ def test_counters_nest_and_may_end_in_any_order():
     assert process_state() == before
 
 
+def test_a_counter_may_start_or_stop_inside_inference_mode():
+    model, x = nn.Linear(4, 2), torch.ones(3, 4)
+
+    stopped_inside = fw.Counter(model).__enter__()
+    with torch.inference_mode():
+        model(x)
+        stopped_inside.__exit__(None, None, None)
+    model(x)
+    with torch.inference_mode():
+        started_inside = fw.Counter(model).__enter__()
+    model(x)
+    started_inside.__exit__(None, None, None)
+
+    assert stopped_inside.report.macs == started_inside.report.macs == 24
+
+
+def test_lazy_conjugates_and_zeros_keep_their_values():
+    matrix, x = torch.randn(4, 3, dtype=torch.cfloat), torch.randn(3)
+
+    def run():
+        return torch.linalg.pinv(matrix), torch.func.jvp(
+            lambda x: x.index_add(0, torch.arange(3), matrix[0].real), (x,), (x,)
+        )
+
+    with fw.Counter():
+        watched = run()
+
+    torch.testing.assert_close(watched, run())
+
+
 def test_no_tensor_is_kept_alive():
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
     gc.disable()

@@ -312,7 +312,7 @@ def test_nested_tensors_count_no_padding(layout, mode):
     with mode():
         x = torch.nested.nested_tensor([torch.randn(3, 8), torch.randn(5, 8)], layout=layout, requires_grad=True)
         with fw.Counter(layer) as counter:
-            y = layer(x).relu()
+            y = layer(x).relu().reshape(2, -1, 2, 3)
             if y.requires_grad:
                 torch.nested.to_padded_tensor(y, 0.0).sum().backward()
 

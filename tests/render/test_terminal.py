@@ -6,10 +6,10 @@ import pytest
 from rich.cells import cell_len
 
 from flopwatch.errors import InputError
-from flopwatch.render.console import text_of
+from flopwatch.render.console import print_sections, text_of
 from flopwatch.render.document import Section, Table
 from flopwatch.render.layout import Layout
-from flopwatch.render.terminal import print_report
+from flopwatch.render.sections import report_sections
 from flopwatch.report.records import OVERHEAD, ModuleRecord, Row, Timing
 from flopwatch.report.report import Report
 from tests.render.reports import AWKWARD_NAMES, everything, flat, stack
@@ -29,7 +29,7 @@ def plain_environment(monkeypatch):
 
 def printed(report, file=None, **limits):
     file = file or io.StringIO()
-    print_report(report, file=file, **limits)
+    print_sections(report_sections(report, **limits), file)
     return file.getvalue()
 
 
@@ -78,6 +78,14 @@ def test_uncounted_operators_show_with_reason_and_cure_whatever_the_limits():
 
     assert cells(text, "mylib::scan") == ["mylib::scan", "3", "block", "no rule"]
     assert "flopwatch.rule" in text
+
+
+def test_a_long_list_of_uncounted_operators_says_how_many_it_leaves_out():
+    rows = tuple(Row("", "forward", f"triton::kernel_{number}", uncounted="no rule") for number in range(25))
+    report = Report(rows=rows, modules=(ModuleRecord("", "Net"),))
+
+    assert cells(report.to_text(top=0), "(5 others)") == ["(5 others)", "5", "see --top"]
+    assert "others" not in report.to_text(top=25)
 
 
 def test_time_has_its_spread_throughput_and_rates():
@@ -247,7 +255,7 @@ def test_a_console_that_is_not_utf8_gets_names_spelled_out(monkeypatch, encoding
     monkeypatch.setattr("sys.stdout", console)
 
     print(report)
-    print_report(report)
+    print_sections(report_sections(report))
 
     console.seek(0)
     assert console.read().count(r"\u6a21\u578b") == 2

@@ -10,13 +10,15 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
+
 from flopwatch.capture.describe import plain
 from flopwatch.capture.recorder import active_recorders, attention_call, muted
 from flopwatch.capture.shared import replaced
 from flopwatch.capture.unfused_attention import ATTENTION
 from flopwatch.rules.call import Call
 from flopwatch.torch_internals.control_flow import IN_PYTHON
-from flopwatch.torch_internals.dispatch import overriding_autograd
+from flopwatch.torch_internals.dispatch import overriding_autograd, resync_modes
 
 Method = Callable[..., Any]
 
@@ -27,6 +29,7 @@ def watching_bypasses() -> Iterator[None]:
     with ExitStack() as stack:
         for operator_class, in_python in IN_PYTHON.items():
             stack.enter_context(replaced(operator_class, "__call__", partial(_as_python, in_python)))
+        stack.enter_context(replaced(torch.inference_mode, "__exit__", _resyncing))
         for kernel_class in _triton_kernel_classes():
             stack.enter_context(replaced(kernel_class, "run", _recording_launches))
         yield
@@ -49,6 +52,16 @@ def _as_python(in_python: Method, as_operator: Method) -> Method:
         return in_python(*args, **kwargs) if active_recorders() else as_operator(operator, *args, **kwargs)
 
     return __call__
+
+
+def _resyncing(leave: Method) -> Method:
+    """For a profiler that is started outside `inference_mode` and stopped inside it."""
+
+    def __exit__(*args: Any) -> None:
+        leave(*args)
+        resync_modes()
+
+    return __exit__
 
 
 def _triton_kernel_classes() -> Iterator[type]:

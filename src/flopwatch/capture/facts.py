@@ -25,7 +25,7 @@ UNREADABLE_MASK: Facts = {"note": "The values of an attention mask were not know
 
 _KERNELS = FORWARD_KERNELS | BACKWARD_KERNELS
 _FAST_PATHS = ("aten::_native_multi_head_attention", "aten::_transformer_encoder_layer_fwd")
-SPARSE_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_sparse_sparse_matmul")
+SPARSE_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_sparse_addmm", "aten::_sparse_sparse_matmul")
 """These need `sparse_product`, but only if their second argument is sparse."""
 
 

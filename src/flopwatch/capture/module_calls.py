@@ -54,10 +54,13 @@ def around_module_calls(listener: Listener) -> Iterator[None]:
 @contextmanager
 def following_optimizers(position: Position, is_watched: Callable[[], bool]) -> Iterator[None]:
     """Moves `position` into the optimizer phase for each step on a thread where `is_watched()`."""
+    open_steps: list[bool] = []
 
     def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not is_watched():
             return None
+        # Steps nest: a wrapper calls the optimizer inside it, and a subclass its base class.
+        open_steps.append(position.is_in_optimizer)
         position.start_optimizer()
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": position.outside_optimizer(kwargs["closure"])}
@@ -66,7 +69,7 @@ def following_optimizers(position: Position, is_watched: Callable[[], bool]) -> 
         return None
 
     def after(*_: Any) -> None:
-        if is_watched():
+        if is_watched() and not (open_steps and open_steps.pop()):
             position.end_optimizer()
 
     with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):

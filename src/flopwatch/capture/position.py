@@ -68,6 +68,10 @@ class Position:
         """The number of open module calls."""
         return len(self._local.thread.frames)
 
+    @property
+    def is_in_optimizer(self) -> bool:
+        return self._local.thread.here is _OPTIMIZER
+
     def now(self, op: str = "") -> Place:
         thread = self._local.thread
         node = current_node()

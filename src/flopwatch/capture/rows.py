@@ -16,12 +16,18 @@ def rows_of(recorder: Recorder, inventory: Inventory, seconds: Mapping[Entry, fl
     rows: dict[tuple[object, ...], Row] = {}
     for entry, times in list(recorder.tally.items()):
         (path, phase), index = entry
-        parts = [charge.row(inventory.final_path(path), phase, times) for charge in prices[index]]
+        path = inventory.final_path(path)
+        charges = prices[index]
+        if len(charges) == 1:
+            parts = [charges[0].row(path, phase, times)]
+        else:
+            parts = [charge.row(path, phase, times) for charge in charges]
         if seconds is not None and entry in seconds:
             parts = share_seconds(parts, seconds[entry])
         for row in parts:
-            key = (*row[:5], row.uncounted)
-            rows[key] = _merged(rows[key], row) if key in rows else row
+            key = row[:5] if row.uncounted is None else (*row[:5], row.uncounted)
+            if rows.setdefault(key, row) is not row:
+                rows[key] = _merged(rows[key], row)
     return list(rows.values())
 
 

@@ -24,7 +24,7 @@ from flopwatch.errors import InputError, UncountedError, UncountedWarning
 from flopwatch.report.records import Attention, Row, Run
 from flopwatch.report.report import Report
 from flopwatch.torch_internals.compiler import running_eagerly
-from flopwatch.torch_internals.dispatch import is_active
+from flopwatch.torch_internals.dispatch import is_active, resync_modes
 
 eager = Shared(running_eagerly)
 _bypasses = Shared(watching_bypasses)
@@ -89,8 +89,10 @@ class Watch:
     def _call_module(self, proceed: Proceed, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not is_active(self.recorder):
             return proceed(module, *args, **kwargs)
-        if not self.run.inputs and not self.position.depth:
-            self.run = run_facts.with_inputs(self.run, args, kwargs)
+        if not self.position.depth:
+            resync_modes()
+            if not self.run.inputs:
+                self.run = run_facts.with_inputs(self.run, args, kwargs)
         self.position.enter(module)
         try:
             if not isinstance(module, GRAPH_MODULES):

@@ -17,7 +17,7 @@ from flopwatch.report import paths
 from flopwatch.report.records import Hardware, Phase, Row
 from flopwatch.report.report import Report
 
-_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+_LAYER_NUMBER = re.compile(r"(?<![^._])\d+(?![^.])")
 
 
 class Place(NamedTuple):
@@ -177,5 +177,5 @@ def _merged(places: list[Place]) -> Place:
         return places[0]
     paths = tuple(place.module for place in places)
     levels = zip(*(path.split(".") for path in paths), strict=True)
-    pattern = ".".join(names[0] if len(set(names)) == 1 else "*" for names in levels)
+    pattern = ".".join(names[0] if len(set(names)) == 1 else _LAYER_NUMBER.sub("*", names[0]) for names in levels)
     return places[0]._replace(module=pattern, limit=combined(place.limit for place in places), modules=paths)

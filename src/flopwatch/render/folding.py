@@ -12,7 +12,7 @@ from flopwatch.render.totals import sum_of
 from flopwatch.render.tree import Node, walk
 from flopwatch.report import paths
 
-_NUMBERED = re.compile(r"(\D*)([0-9]{1,9})")
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})")
 _SHOWN_RANGES = 3
 _FEWEST_NAMED = 4
 """fc1 and fc2 are two layers with names of their own, where block0 to block11 are a stack."""

@@ -73,8 +73,9 @@ def figures(report: Report) -> list[Figure]:
         Figure("Matmul FLOPs", units.flops(report.matmul_flops), report.matmul_flops, "2 x MACs, as in papers"),
         Figure("All FLOPs", units.flops(report.flops), report.flops, "with all other arithmetic"),
         Figure("Bytes moved", units.size(report.bytes), report.bytes, "least memory traffic"),
-        Figure("Parameters", units.count(report.params), report.params, _tied_remark(report)),
     ]
+    if report.params or report.run.device:  # A trace knows neither.
+        found.append(Figure("Parameters", units.count(report.params), report.params, _tied_remark(report)))
     for label, part, remark in (
         ("Trainable", report.trainable_params, ""),
         ("Active", report.active_params, " per token"),

@@ -182,10 +182,14 @@ class Report:
 
         save(self, path)
 
-    def __str__(self) -> str:
+    def to_text(self, *, depth: int | None = None, top: int | None = None) -> str:
+        """What `print` shows, with `depth` levels of modules and rankings of `top` rows."""
         from flopwatch.render.terminal import plain_text
 
-        return plain_text(self)
+        return plain_text(self, depth=depth, top=top)
+
+    def __str__(self) -> str:
+        return self.to_text()
 
     def __repr__(self) -> str:
         gap = f", {sum(self.uncounted.values()):,} calls uncounted" if self.uncounted else ""

@@ -32,19 +32,11 @@ class Charge(NamedTuple):
 
     def row(self, module: str, phase: Phase, times: int = 1) -> Row:
         child, own_phase, op, inputs, dtype, calls, macs, other_flops, moved, sent, uncounted = self
-        return Row(
-            paths.join(module, child) if child else module,
-            own_phase or phase,
-            op,
-            inputs,
-            dtype,
-            calls * times,
-            macs * times,
-            other_flops * times,
-            moved * times,
-            sent * times,
-            uncounted,
-        )
+        if times != 1:
+            calls, macs, other_flops, moved, sent = (figure * times for figure in self[5:10])
+        module = paths.join(module, child) if child else module
+        fields = (module, own_phase or phase, op, inputs, dtype, calls, macs, other_flops, moved, sent, uncounted, None)
+        return tuple.__new__(Row, fields)  # Twice as fast as Row(...), and a large model has 100,000 rows.
 
 
 def price(call: Call) -> tuple[Charge, ...]:

@@ -1,1 +1,1 @@
-"""The only package that touches PyTorch's private names. Each has a test, so a new release shows what moved."""
+"""The only package that touches PyTorch's private names. When a release moves one, the repair is here."""

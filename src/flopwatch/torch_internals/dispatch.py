@@ -22,6 +22,7 @@ _pop = torch._C._pop_torch_dispatch_stack
 _set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
 _CONJUGATE, _NEGATIVE, _ZERO = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
+_NESTED_COMPOSITE = DispatchKey.CompositeImplicitAutogradNestedTensor
 
 
 class Mode(TorchDispatchMode):
@@ -52,6 +53,12 @@ class Mode(TorchDispatchMode):
 def active_modes(kind: type[M]) -> list[M]:
     """This thread's modes of one kind. A mode is not among them while its handler runs."""
     return [mode for index in range(_stack_size()) if isinstance(mode := _mode_at(index), kind)]
+
+
+def resync_modes() -> None:
+    """`inference_mode` ends by putting the thread's dispatch keys back, though a mode may have begun or ended since."""
+    for key in (DispatchKey.Python, DispatchKey.PythonTLSSnapshot):
+        torch._C._dispatch_tls_set_dispatch_key_included(key, _stack_size() > 0)
 
 
 def is_active(mode: Mode) -> bool:
@@ -117,6 +124,7 @@ class Operator:
         )
         """Arguments in which a number is data, and no size, dimension or flag."""
         self.is_composite = self._has_kernel(_COMPOSITE)
+        self._has_nested_composite = self._has_kernel(_NESTED_COMPOSITE)
 
     def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The value of a schema argument in one call; None if this overload has no such argument."""
@@ -131,9 +139,7 @@ class Operator:
         """Whether torch would run this composite operator as others. With a kernel of its own it would not."""
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         if any(tensor.is_nested for tensor in tensors):
-            return not self._has_kernel(f"NestedTensor{_backend(tensors[0])}") and not self._has_kernel(
-                "CompositeImplicitAutogradNestedTensor"
-            )
+            return not self._has_kernel(f"NestedTensor{_backend(tensors[0])}")
         # Meta tensors follow the CPU, so that both give the same count.
         return not (tensors and self._has_kernel("CPU" if tensors[0].is_meta else _backend(tensors[0])))
 
@@ -143,7 +149,8 @@ class Operator:
 
     def run_composite(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Not `decompose`, which prefers Python decompositions that round differently."""
-        return self.function._op_dk(_COMPOSITE, *args, **kwargs)
+        is_nested = self._has_nested_composite and any(getattr(arg, "is_nested", False) for arg in args)
+        return self.function._op_dk(_NESTED_COMPOSITE if is_nested else _COMPOSITE, *args, **kwargs)
 
     def registered_formula(self) -> Callable[..., int] | None:
         """The formula given to `torch.utils.flop_counter.register_flop_formula`, if any."""

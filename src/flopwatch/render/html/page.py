@@ -45,7 +45,7 @@ def html_page(report: Report) -> str:
         summary=summary,
         units=units,
         charts=charts,
-        uncounted=overview.uncounted(report),
+        uncounted=overview.uncounted(report, top=len(report.rows)),
         phases=phase_table if len(phases) > 1 else None,
         phase_names=list(phases),
         limits=roofline.roofline(report, top=0),

@@ -18,7 +18,7 @@ def report_sections(report: Report, *, depth: int | None = None, top: int | None
     sections = [
         overview.what_ran(report),
         overview.totals(report, tree.totals),
-        overview.uncounted(report),
+        overview.uncounted(report, top),
         overview.time(report, tree.totals),
         roofline.roofline(report, top),
         memory.memory(report, tree, top),

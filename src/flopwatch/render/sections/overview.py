@@ -8,6 +8,8 @@ from flopwatch.render.sections.columns import TIME_COLUMNS, totals_table
 from flopwatch.render.totals import Totals, phase_totals
 from flopwatch.report.report import Report
 
+_SHOWN_GAPS = 20
+
 
 def what_ran(report: Report) -> Section:
     return Section(summary.title(report), [summary.facts(report)])
@@ -28,11 +30,17 @@ def totals(report: Report, whole: Totals) -> Section:
     return Section(f"Totals: {' + '.join(phases) or 'no operator ran'}", blocks)
 
 
-def uncounted(report: Report) -> Section:
+def uncounted(report: Report, top: int | None = None) -> Section:
+    """`top` can only lengthen the list: a trace of compiled code may have hundreds of kernels."""
     gaps = summary.gaps(report)
     if not gaps:
         return Section("", [Text(summary.completeness(report), "faint")])
     rows = [(gap.op, f"{gap.calls:,}", _where(gap.modules), gap.reason) for gap in gaps]
+    shown = max(top or 0, _SHOWN_GAPS)
+    if rest := gaps[shown:]:
+        rows[shown:] = [
+            (f"({units.plural(len(rest), 'other')})", f"{sum(gap.calls for gap in rest):,}", "", "see --top")
+        ]
     table = Table(("Operator", "Calls", "In", "Reason"), rows, text_columns=(0, 2, 3))
     return Section(Text(summary.completeness(report), "alert"), [table, summary.UNCOUNTED_CURE])
 

@@ -73,6 +73,12 @@ def int4_weight_product(call: Call) -> Cost:
     return contraction(call, x, x.numel * columns, row_count(x) * columns, 2 * x.shape[-1] * columns)
 
 
+@builtin("_mixed_dtypes_linear", formula="M·K·N MACs in the activations' dtype, and 1 FLOP per output element")
+def mixed_linear(call: Call) -> Cost:
+    x, _packed, scales = call.args[:3]
+    return contraction(call, x, x.numel * scales.numel, row_count(x) * scales.numel, row_count(x) * scales.numel)
+
+
 @builtin("_dyn_quant_matmul_4bit", formula="M·K·N MACs in int8")
 def dynamic_int4_product(call: Call) -> Part:
     x, columns = call.args[0], call.args[4]
@@ -106,6 +112,12 @@ def onednn_linear(call: Call) -> Part:
 def semi_structured_product(call: Call) -> Cost:
     values, _layout, right = call.args[:3]
     return contraction(call, values, values.numel * right.shape[1], values.shape[0] * right.shape[1])
+
+
+@builtin("_sparse_semi_structured_linear", formula="rows × stored entries MACs")
+def semi_structured_linear(call: Call) -> Cost:
+    x, values = call.args[:2]
+    return contraction(call, x, row_count(x) * values.numel, row_count(x) * values.shape[0])
 
 
 @builtin("_sparse_semi_structured_addmm", formula="stored entries × N MACs, and 1 FLOP per output element")

@@ -90,7 +90,7 @@ def product_backward(call: Call) -> Cost:
 
 
 @builtin(
-    "linear mkldnn_linear mkldnn::_linear_pointwise",
+    "linear mkldnn_linear quantized::linear_dynamic_fp16_unpacked_weight",
     formula="rows × weights MACs, and 1 FLOP per output element for a bias",
 )
 def linear(call: Call) -> Cost:
@@ -104,6 +104,18 @@ def linear_backward(call: Call) -> Cost:
     x, gradient, weight, (for_input, for_weight, for_bias) = call.args[:4]
     products = (for_input + for_weight) * row_count(x) * weight.numel
     return contraction(call, x, products, for_input * x.numel + for_weight * weight.numel, for_bias * gradient.numel)
+
+
+@builtin("mkldnn_linear_backward_input", formula="the forward's MACs")
+def linear_input_gradient(call: Call) -> Cost:
+    _input_size, gradient, weight = call.args[:3]
+    return contraction(call, gradient, row_count(gradient) * weight.numel, row_count(gradient) * weight.shape[1])
+
+
+@builtin("mkldnn_linear_backward_weights", formula="the forward's MACs, and 1 FLOP per output element for a bias")
+def linear_weight_gradient(call: Call) -> Cost:
+    gradient, _x, weight, has_bias = call.args[:4]
+    return contraction(call, gradient, row_count(gradient) * weight.numel, weight.numel, has_bias * gradient.numel)
 
 
 @builtin("sparse_sampled_addmm", formula="K MACs and 1 FLOP per stored entry")

@@ -48,14 +48,27 @@ def onednn_layer_backward(call: Call) -> Cost:
 
 @builtin("_cudnn_rnn miopen_rnn", formula=_FORWARD)
 def gpu_layers(call: Call) -> Cost:
-    mode = call.args[6 if "cudnn" in call.op else 5]
-    return _layers(call, call.args[1], _GATES_BY_MODE[mode])
+    return _gpu_layers(call, 6 if "cudnn" in call.op else 5, passes=1)
 
 
 @builtin("_cudnn_rnn_backward miopen_rnn_backward", formula=_BACKWARD)
 def gpu_layers_backward(call: Call) -> Cost:
     for_weights = call.args[-1][3]
-    return _layers(call, call.args[1], _GATES_BY_MODE[call.args[10]], passes=1 + for_weights)
+    return _gpu_layers(call, 10, passes=1 + for_weights)
+
+
+def _gpu_layers(call: Call, settings_at: int, passes: int) -> Cost:
+    """From the settings, since a trace drops a long list of weights."""
+    x, _weights, weights_per_layer = call.args[:3]
+    mode, hidden, *rest = call.args[settings_at:]
+    projection, layers, _, _, _, bidirectional, *_ = rest if "cudnn" in call.op else (0, *rest)
+    gates, directions, state = _GATES_BY_MODE[mode], 1 + bidirectional, projection or hidden
+    shapes: list[tuple[int, ...]] = []
+    for width in (x.shape[-1], *[directions * state] * (layers - 1)):
+        biases = [(gates * hidden,)] * (2 if weights_per_layer >= 4 else 0)
+        shapes += directions * [(gates * hidden, width), (gates * hidden, state), *biases]
+        shapes += directions * [(projection, hidden)] if projection else []
+    return _layers(call, (TensorSpec(shape, x.dtype) for shape in shapes), gates, passes)
 
 
 @builtin("_lstm_mps", formula=_FORWARD)
