@@ -245,6 +245,16 @@ def test_without_a_model_several_modules_are_named_by_class():
     assert {name: part.macs for name, part in report.by_module().items()} == {"Linear": 24, "Linear_2": 12}
 
 
+def test_data_parallel_keeps_the_models_names_and_lists_its_replicas():
+    model = nn.DataParallel(nn.Sequential(nn.Linear(4, 2)))
+    model.device_ids = []
+    assert fw.count(model, torch.ones(1, 4)).module("0").macs == 8
+
+    model.device_ids, model.forward = [0, 1], model.module.forward
+    with pytest.warns(fw.UncountedWarning, match="other threads"):
+        fw.count(model, torch.ones(1, 4))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointed_backward_on_a_gpu(reentrant):

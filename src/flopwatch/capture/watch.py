@@ -23,6 +23,7 @@ from flopwatch.capture.shared import Shared
 from flopwatch.errors import InputError, UncountedError, UncountedWarning
 from flopwatch.report.records import Attention, Row, Run
 from flopwatch.report.report import Report
+from flopwatch.rules.call import Call
 from flopwatch.torch_internals.compiler import running_eagerly
 from flopwatch.torch_internals.dispatch import is_active, resync_modes
 
@@ -30,6 +31,8 @@ eager = Shared(running_eagerly)
 _bypasses = Shared(watching_bypasses)
 _attention_calls = Shared(watching_attention_calls)
 _COMPILED_BACKWARD = "its forward pass ran compiled, before counting began; run both passes inside the Counter"
+_OTHER_THREADS = "its replicas run on other threads; count the module inside it"
+_SPECIAL_MODULES = (*GRAPH_MODULES, nn.DataParallel)
 
 
 class _ThisThread(threading.local):
@@ -95,7 +98,11 @@ class Watch:
                 self.run = run_facts.with_inputs(self.run, args, kwargs)
         self.position.enter(module)
         try:
-            if not isinstance(module, GRAPH_MODULES):
+            if not isinstance(module, _SPECIAL_MODULES):
+                return proceed(module, *args, **kwargs)
+            if isinstance(module, nn.DataParallel):
+                if len(module.device_ids) > 1:
+                    self.recorder.record(Call("nn.DataParallel", facts={"uncounted": _OTHER_THREADS}))
                 return proceed(module, *args, **kwargs)
             self._graphs = self._graphs or Graphs(self.position, self.recorder)
             with self._graphs.marked(module):
