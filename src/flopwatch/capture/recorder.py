@@ -95,7 +95,7 @@ class Recorder(Mode):
                 return self.decompose(operator, args, kwargs)
         if plan.view is None:
             honour_lazy_values()
-        if operator.written and self.before_write is not None:
+        if operator.written and self.before_write is not None and fake_mode() is self._fake_mode:
             self.before_write(operator, args, kwargs)
 
         result = operator.run(*args, **kwargs) if self.execute is None else self.execute(operator, args, kwargs)

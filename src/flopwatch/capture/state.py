@@ -19,6 +19,7 @@ from flopwatch.capture.nesting import tensors_of
 from flopwatch.torch_internals import autograd
 from flopwatch.torch_internals.dispatch import Operator, without_modes
 from flopwatch.torch_internals.modules import is_managed, own_buffers, own_parameters, walk
+from flopwatch.torch_internals.sharding import reshard
 
 
 class SavedState:
@@ -60,7 +61,9 @@ class SavedState:
             return
         self._by_storage = None
         with without_modes():
-            for _, module in walk(root):
+            modules = [module for _, module in walk(root)]
+            reshard(modules)
+            for module in modules:
                 if id(module) not in self._layouts:
                     self._save_own(module)
 
@@ -98,6 +101,7 @@ class SavedState:
 
     def restore(self) -> None:
         with without_modes():
+            reshard(self.modules)
             for layout in self._layouts.values():
                 _restore_layout(*layout)
             self._undo.close()
