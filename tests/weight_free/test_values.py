@@ -1,6 +1,8 @@
 """What a session knows of values, what it assumes, and what it refuses."""
 
 import copy
+import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -166,6 +168,24 @@ def test_sparse_gradients_are_said_to_be_left_out():
     report = fw.count(nn.Embedding(5, 2, sparse=True), IDS, optimizer="sgd", weight_free=True)
 
     assert "Sparse" in report.run.notes[0]
+
+
+def test_views_of_one_meta_input_are_all_taken_as_ones():
+    ids = torch.empty(2, 4, dtype=torch.long, device="meta")
+    with WeightFree() as session:
+        values = [view.tolist() for view in session.adopt([ids[:, :-1], ids[:, 1:]])]
+
+    assert values == [[[1] * 3] * 2] * 2
+
+
+def test_a_long_run_shows_progress_on_a_terminal(capsys, monkeypatch):
+    clock = itertools.count()
+    monkeypatch.setattr("flopwatch.progress.time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+
+    fw.count(a_long_chain, IDS, weight_free=True)
+
+    assert "operators: 1,000" in capsys.readouterr().err
 
 
 def test_a_wrong_shape_stays_the_models_own_error():

@@ -41,7 +41,7 @@ def count(
             A function maps the output to the loss.
         optimizer: An instance, or a name such as "adamw", to take a step with. It implies `backward`.
         attention: "masked" counts only the query-key pairs that masks allow.
-        weight_free: Follow shapes only, with no weights and no arithmetic.
+        weight_free: Follow shapes only, with no arithmetic. The weights may be real, or on the meta device.
         memory: Also find the peak of live tensor storage.
         strict: Raise `UncountedError` where an operator has no price, and do not merely warn.
 

@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import linecache
 import os
+import re
 import traceback
 import warnings
 from collections.abc import Iterable
@@ -57,8 +58,10 @@ def blamed(cause: CannotKnowError, models: Iterable[nn.Module]) -> NeedsRealRunE
 
 
 def explained(error: BaseException, models: Iterable[nn.Module]) -> NeedsRealRunError | None:
-    """For an exception of code that refuses the meta device."""
-    if isinstance(error, FlopwatchError):
+    """None unless the exception comes from code that refuses the meta device."""
+    if isinstance(error, FlopwatchError) or not isinstance(error, RuntimeError | ValueError | TypeError):
+        return None
+    if not re.search(r"\bmeta\b(?![-/])", str(error)):
         return None
     cause = f"does not work on the meta device ({str(error).strip().splitlines()[0].rstrip('.')})"
     if "invalid gradient" in cause:

@@ -24,6 +24,7 @@ from flopwatch.capture.weight_free.memo import (
 )
 from flopwatch.capture.weight_free.plans import Plan
 from flopwatch.capture.weight_free.shadows import Shadows
+from flopwatch.progress import Progress
 from flopwatch.torch_internals import meta
 from flopwatch.torch_internals.dispatch import Mode, Operator, fake_mode, operator_of, wraps_other_tensors
 from flopwatch.torch_internals.meta import has_storage, hidden_from_modes, storage_key
@@ -47,6 +48,8 @@ class Executor(Mode):
         self.models: list[nn.Module] = []
         """They give modules their names in errors."""
         self.saw_autocast = False
+        self.progress = Progress()
+        self._calls = 0
         self._plans: dict[Operator, Plan] = {}
         self._memo: dict[Hashable, Maker | None] = {}
 
@@ -63,6 +66,9 @@ class Executor(Mode):
         plan = self._plans.get(operator)
         if plan is None:
             plan = self._plans[operator] = Plan(operator)
+        self._calls += 1
+        if not self._calls % 1000:
+            self.progress.update("Weight-free run, operators", self._calls)
         # Under a fake mode torch is only working out shapes, as DTensor does on its first call.
         if plan.is_ours and fake_mode() is None:
             try:

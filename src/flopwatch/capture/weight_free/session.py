@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,7 +27,6 @@ from flopwatch.capture.weight_free.executor import Executor
 from flopwatch.capture.weight_free.host import bridging_host
 from flopwatch.capture.weight_free.layouts import CPU, Layout
 from flopwatch.capture.weight_free.swap import Swap
-from flopwatch.progress import Progress
 from flopwatch.report.report import Report
 from flopwatch.torch_internals.dispatch import without_modes
 from flopwatch.torch_internals.meta import handles_its_operators, has_storage, storage_key
@@ -88,14 +86,12 @@ class WeightFree:
     def __init__(self, *models: Any) -> None:
         self._models = models
         self._stack = ExitStack()
-        self._calls = 0
 
     def __enter__(self) -> WeightFree:
         outer = _local.session
         self.executor: Executor = Executor() if outer is None else outer.executor
         self._swap = Swap(self.executor.shadows)
         with ExitStack() as stack:
-            self._progress: Progress = stack.enter_context(Progress()) if outer is None else outer._progress
             if outer is None:
                 self._start(stack)
             stack.callback(setattr, _local, "session", outer)
@@ -109,8 +105,7 @@ class WeightFree:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        is_about_meta = isinstance(error, RuntimeError | ValueError | TypeError) and re.search(r"\bmeta\b", str(error))
-        clearer = explained(error, self.executor.models) if error is not None and is_about_meta else None
+        clearer = None if error is None else explained(error, self.executor.models)
         self._stack.close()
         if clearer is not None:
             raise clearer from error
@@ -121,8 +116,9 @@ class WeightFree:
         with self._own_work():
             for tensor in tensors_of(inputs):
                 if _looks_like_ids(tensor) and shadows.known(tensor) is None:
-                    ones = partial(torch.ones, tensor.shape, dtype=tensor.dtype, device=CPU)
-                    shadows.derive(ones, (), {}, tensor, assumption=ONES)
+                    whole = tensor.new_empty(0).set_(tensor.untyped_storage())  # Labels may be a view of the ids.
+                    ones = partial(torch.ones, whole.shape, dtype=whole.dtype, device=CPU)
+                    shadows.derive(ones, (), {}, whole, assumption=ONES)
             adopted: T = self._swap.visit(inputs)
             self._hand_over_copies(adopted)
         return adopted
@@ -146,9 +142,6 @@ class WeightFree:
     def before_call(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if id(module) not in self._swap.seen:
             self._adopt_model(module)
-        self._calls += 1
-        if not self._calls % 16:
-            self._progress.update("Weight-free run, module calls", self._calls)
         # Some layers compare their input's device with their weights' before any operator runs.
         for arg in args:
             if type(arg) is torch.Tensor and not arg.is_meta and arg.is_floating_point():
@@ -185,6 +178,7 @@ class WeightFree:
         stack.callback(state.restore)
         stack.callback(self._finish)
         self.executor.saw_autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+        stack.enter_context(self.executor.progress)
         stack.enter_context(eager)
         stack.enter_context(_changes)
         stack.enter_context(self.executor)
@@ -195,7 +189,6 @@ class WeightFree:
         self.executor.shadows.clear()
         self.executor.models.clear()
         if self.executor.saw_autocast:
-            self._progress.clear()
             warn_the_user(AUTOCAST)
 
     def _adopt_model(self, model: Any) -> None:
@@ -219,7 +212,7 @@ class WeightFree:
 
 def _looks_like_ids(tensor: torch.Tensor) -> bool:
     """Lengths and counts have fewer dimensions. Assuming those would make up the amount of work."""
-    return _is_plain_meta(tensor) and tensor.ndim >= 2 and not tensor.is_floating_point() and tensor.is_contiguous()
+    return _is_plain_meta(tensor) and tensor.ndim >= 2 and not tensor.is_floating_point()
 
 
 def _is_plain_meta(tensor: torch.Tensor) -> bool:
