@@ -30,6 +30,7 @@ from flopwatch.capture.weight_free.swap import Swap
 from flopwatch.report.report import Report
 from flopwatch.torch_internals.dispatch import without_modes
 from flopwatch.torch_internals.meta import handles_its_operators, has_storage, storage_key
+from flopwatch.torch_internals.sharding import accepting_meta_shards
 
 T = TypeVar("T")
 
@@ -68,6 +69,7 @@ def _process_wide_changes() -> Iterator[None]:
         attention.fusing(lambda: _local.session is not None),
         bridging_host(_current_executor),
         around_module_calls(_call_module),
+        accepting_meta_shards(),
     ):
         yield
 
