@@ -1,4 +1,4 @@
-"""FSDP2 and tensor parallelism: their weights at rest, and weight-free runs of them."""
+"""FSDP2: its weights at rest, and weight-free runs of it."""
 
 from __future__ import annotations
 
@@ -11,9 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from flopwatch.errors import InputError
-from flopwatch.torch_internals.meta import rewrapped
-from flopwatch.torch_internals.modules import is_managed, own_parameters, walk
+from flopwatch.torch_internals.modules import own_parameters, walk
 
 _DATA_PARALLEL_HOMES = ("torch.distributed.fsdp", "torch.distributed._composable.replicate")
 
@@ -22,12 +20,6 @@ def reshard(modules: Iterable[nn.Module]) -> None:
     """Put FSDP2's lasting weights in place. After a forward pass some modules hold gathered ones, soon to be freed."""
     for module in filter(_is_fully_sharded, modules):
         module.reshard()  # type: ignore[operator]
-
-
-def has_real_shards(model: nn.Module) -> bool:
-    """FSDP2 keeps the buffers of its first run, so a weight-free one would leave such a model unable to train."""
-    weights = (weight for module in model.modules() if _is_fully_sharded(module) for weight in module.parameters())
-    return any(not weight.is_meta for weight in weights)
 
 
 @contextmanager
@@ -60,8 +52,6 @@ def as_gathered(model: nn.Module) -> Iterator[None]:
                     vars(module)[name] = kept
             parameters = own_parameters(module)
             for name, weight in list(parameters.items()):
-                if weight is not None and id(weight) not in twins and is_managed(weight):
-                    twins[id(weight)] = _split_twin(weight)
                 if id(weight) in twins:
                     undo.callback(parameters.__setitem__, name, weight)
                     parameters[name] = nn.Parameter(twins[id(weight)], weight.requires_grad)
@@ -87,19 +77,8 @@ def _gathered_twins(modules: list[nn.Module]) -> dict[int, torch.Tensor]:
             twin = torch.empty(record._orig_size, dtype=dtype, device="meta")
             if spec := getattr(record, "_unsharded_dtensor_spec", None) or getattr(record, "_tp_spec", None):
                 layout = {"shape": spec.shape, "stride": spec.stride}
-                twin = _dtensor().from_local(twin, spec.mesh, spec.placements, run_check=False, **layout)
+                twin = type(record.sharded_param).from_local(twin, spec.mesh, spec.placements, **layout)
             for name in ("sharded_param", "_sharded_post_forward_param", "_unsharded_param"):
                 if (weight := getattr(record, name, None)) is not None:
                     twins[id(weight)] = twin
     return twins
-
-
-def _split_twin(weight: torch.Tensor) -> torch.Tensor:
-    """For tensor parallelism, which computes with the shard itself."""
-    if not hasattr(weight, "_local_tensor"):
-        raise InputError("weights that FSDP1 or ZeRO-3 has sharded cannot be replayed")
-    return rewrapped(weight, lambda shard: torch.empty_like(shard, device="meta"))
-
-
-def _dtensor() -> Any:
-    return sys.modules["torch.distributed.tensor"].DTensor

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from torch._C import DispatchKey
-from torch._dynamo import OptimizedModule
+from torch._dynamo import OptimizedModule, eval_frame
 
 TAP = "_compiled_call_impl"
 """A module that holds a function under this name calls it in place of its hooks and its forward.
@@ -19,6 +19,7 @@ Unlike a hook, it is outside compiled code, is neither copied nor pickled, and l
 UNTAPPED = "_call_impl"
 
 mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
+is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
 def children_of(module: nn.Module) -> Any:
@@ -45,6 +46,23 @@ def gradient_carrier(tensor: torch.Tensor) -> torch.Tensor | None:
     if base is not None and base.grad_fn is not None:
         return base
     return None if tensor.grad_fn is None else tensor
+
+
+@contextmanager
+def out_of_turn(context: AbstractContextManager[Any]) -> Iterator[None]:
+    """For a context that sets the compiler's stance, and need not nest with the user's `set_stance` blocks."""
+    before = ours = now = eval_frame._stance
+    try:
+        with context:
+            ours = now = eval_frame._stance
+            try:
+                yield
+            finally:
+                now = eval_frame._stance
+    finally:
+        if now is not ours and eval_frame._stance is not ours:
+            vars(ours).update(vars(before))  # A block that is still open will put this one back.
+            eval_frame._stance = now
 
 
 def repair_mode_keys() -> None:

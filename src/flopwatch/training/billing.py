@@ -17,7 +17,7 @@ from flopwatch.training.live import LiveCount
 from flopwatch.training.notices import Notices
 from flopwatch.training.peaks import Peaks
 from flopwatch.training.prices import Price, Prices
-from flopwatch.training.replay import replay
+from flopwatch.training.replay import REPLAYED, replay
 from flopwatch.training.work import Bill, Share, total
 
 FAILURE = "failure"
@@ -121,6 +121,7 @@ class Billing:
             message = f"flopwatch could not replay the model without weights, so such steps are only timed. {cause}"
             self._notices.add(message, FAILURE, RuntimeWarning)
             return Price((), is_exact=False)
+        self._notices.log(REPLAYED)
         self._note_count(report)
         return Price([self._peaks.share_of(report.rows, report.run)])
 

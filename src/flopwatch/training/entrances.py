@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
@@ -36,23 +36,31 @@ class Entrances:
         """For a wrapper that runs a whole step in its forward."""
         self._model = model
         self._before = before
-        self._known: WeakSet[nn.Module] = WeakSet()
-        self._tapped: dict[nn.Module, Any] = {}
-        """With the tap that each had before."""
+        self._known: dict[int, weakref.ref[nn.Module]] = {}
+        """By `id`. A teacher that the user drops must not stay in memory."""
+        self._taps: list[tuple[dict[str, Any], Any, Any]] = []
+        """A module's attributes, our tap, and the one that it had before."""
         self._thread: int | None = None
 
     def open(self, search: bool) -> None:
         """With `search`, any of the model's modules may turn out to be an entrance."""
+        references = self._known
         if search:
-            self._known.update(_likely_entrances(self._model))
-        more = [module for _, module in walk(self._model) if _has_parts(module)] if search else []
+            references.update({id(module): weakref.ref(module) for module in _likely_entrances(self._model)})
+            references = references | {id(each): weakref.ref(each) for _, each in walk(self._model) if _has_parts(each)}
         self._thread = threading.get_ident()
-        self._tapped = {module: vars(module).get(TAP) for module in (*self._known, *more)}
+        for key, reference in list(references.items()):
+            if (module := reference()) is None:
+                del self._known[key]
+                continue
+            attributes = module.__dict__
+            earlier = attributes.get(TAP)
+            self._taps.append((attributes, partial(self._tap, module, earlier), earlier))
         self._place_taps()
 
     def close(self) -> None:
         self._lift_taps()
-        self._tapped = {}
+        self._taps = []
         self._thread = None
 
     def listen(self, proceed: Proceed, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +74,7 @@ class Entrances:
         self._lift_taps()
         self.is_inside = True
         try:
-            self._known.add(module)
+            self._known[id(module)] = weakref.ref(module)
             after = self._before(module, rerun, args, kwargs)
             output = function(*args, **kwargs)
             after(output)
@@ -87,15 +95,15 @@ class Entrances:
         return is_ours and current_backward_pass() == NO_BACKWARD and not self.passes_through(module)
 
     def _place_taps(self) -> None:
-        for module, earlier in self._tapped.items():
-            vars(module)[TAP] = partial(self._tap, module, earlier)
+        for attributes, tap, _ in self._taps:
+            attributes[TAP] = tap
 
     def _lift_taps(self) -> None:
-        for module, earlier in self._tapped.items():
+        for attributes, _, earlier in self._taps:
             if earlier is None:
-                vars(module).pop(TAP, None)
+                attributes.pop(TAP, None)
             else:
-                vars(module)[TAP] = earlier
+                attributes[TAP] = earlier
 
 
 def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
 
 from flopwatch.training.callbacks import MonitoringCallback, overridden
 from flopwatch.training.entrances import Entrances
+
+# Lightning has two names, and a Trainer takes only callbacks of its own.
+if "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
+    Callback = sys.modules["pytorch_lightning"].Callback
+else:
+    from lightning.pytorch import Callback  # type: ignore[no-redef]
 
 
 class FlopwatchCallback(MonitoringCallback, Callback):  # type: ignore[misc]

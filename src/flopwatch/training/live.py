@@ -21,7 +21,7 @@ from flopwatch.report.report import Report
 from flopwatch.torch_internals.autograd import current_node
 from flopwatch.torch_internals.dispatch import is_active
 from flopwatch.torch_internals.timing import COMPILED_ENTRY
-from flopwatch.torch_internals.training import repair_mode_keys, repairing_mode_keys
+from flopwatch.torch_internals.training import out_of_turn, repair_mode_keys, repairing_mode_keys
 
 
 class LiveCount:
@@ -43,7 +43,7 @@ class LiveCount:
             until_closed.callback(repair_mode_keys)
             until_closed.enter_context(repairing_mode_keys())
             self._counting = until_closed.enter_context(ExitStack())
-            self._counting.enter_context(self._observation)
+            self._counting.enter_context(out_of_turn(self._observation))
             self._counting.enter_context(around_module_calls(listener))
             self._counting.enter_context(replaced(*COMPILED_ENTRY, partial(partial, self._enter_compiled_code)))
             self._until_closed = until_closed.pop_all()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
@@ -26,6 +26,7 @@ from flopwatch.training.peaks import PeakFlops, Peaks
 from flopwatch.training.tracker import Tracker
 from flopwatch.training.work import Bill
 
+_BATCH = 32
 _USERS_FRAME = 3  # Above `step` and its context manager.
 
 
@@ -61,27 +62,15 @@ class Monitor:
         given = {name: _as_count(name, n) for name, n in (("tokens", tokens), ("samples", samples)) if n is not None}
         if self._is_in_step:
             raise FlopwatchError("This Monitor is already in a step. Put one `with monitor.step():` around all of it.")
-        tracker, start = self._tracker, None
         self._is_in_step = True
         try:
-            with self._forgiving():
-                self._clock = self._clock or clock_of(self._model)
-                tracker.begin()
-                start = self._clock.mark()
+            start = self._forgiving(self._begin)
             yield
         finally:
             self._is_in_step = False
-            with self._forgiving():
-                calls, live = tracker.close()
-        if self._clock is not None and start is not None:
-            with self._forgiving():
-                end, bill = self._clock.mark(), Bill()
-                with self._forgiving():
-                    bill = tracker.bill(calls, live)
-                self._pending.append((self._clock, start, end, bill._replace(**given)))  # type: ignore[arg-type]
-                self._collect(wait=bill.counted)
-                if bill.counted:  # New weights may be on another device.
-                    self._clock = clock_of(self._model)
+            seen = self._forgiving(self._tracker.close)
+        if start is not None:
+            self._forgiving(self._finish, start, seen, given)
         self._notices.warn(_USERS_FRAME)
 
     @property
@@ -145,6 +134,7 @@ class Monitor:
         self._tracker = Tracker(self._model, self._attention, self._peaks, self._notices)
         self._clock: Clock | None = None
         self._pending: deque[tuple[Clock, Mark, Mark, Bill]] = deque()
+        self._latest_bill = Bill()
         self._last: tuple[Bill, float] | None = None
         self._all, self._interval = Means(), Means()
 
@@ -167,12 +157,29 @@ class Monitor:
         notes = [f"The peak is {self._peaks.origin}."] * (running.mfu is not None) + list(self.notes)
         return [Section(title, [summary.table(columns), *(Text(note, "faint") for note in notes)])]
 
-    @contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _forgiving(self, work: Callable[..., Any], *args: Any) -> Any:
         try:
-            yield
+            return work(*args)
         except Exception as error:
             self._tracker.fail(error)
+            return None
+
+    def _begin(self) -> tuple[Clock, Mark]:
+        self._clock = self._clock or clock_of(self._model)
+        self._tracker.begin()
+        return self._clock, self._clock.mark()
+
+    def _finish(self, started: tuple[Clock, Mark], seen: Any, given: dict[str, Any]) -> None:
+        clock, start = started
+        end = clock.mark()
+        bill = self._forgiving(self._tracker.bill, seen) or Bill()
+        self._pending.append((clock, start, end, bill._replace(**given) if given else bill))
+        if bill.counted:
+            self._clock = None  # The weights may have moved to another device.
+        # Adding up is cheaper in batches. A step of a new kind is looked at soon, in case it calls for a warning.
+        if bill is not self._latest_bill or len(self._pending) >= _BATCH:
+            self._collect(wait=bill.counted)
+        self._latest_bill = bill
 
     def _collect(self, wait: bool = False) -> None:
         """Take in the steps that the device has finished."""

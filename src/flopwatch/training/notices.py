@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 
 import torch.distributed
@@ -26,6 +27,12 @@ class Notices:
             self.by_topic[topic or message] = message
             if category is not None and rank() == 0:
                 self._unsaid.append(category(message))
+
+    def log(self, message: str) -> None:
+        """For a limit that is nobody's mistake, and so must not stop a run whose warnings are errors."""
+        if message not in self.by_topic and rank() == 0:
+            logging.getLogger("flopwatch").warning(message)
+        self.add(message, category=None)
 
     def warn(self, stacklevel: int) -> None:
         while self._unsaid:

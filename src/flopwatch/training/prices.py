@@ -13,6 +13,8 @@ from flopwatch.training.work import Share
 ALWAYS_COUNTED = 8
 """Of shapes in one setting, and of options with one set of shapes."""
 _MAX_SHAPES = 64
+_MAX_KEPT = 256
+"""A step that is counted anyway may bring more, such as the calls of `generate`."""
 _MAX_SETTINGS = 64
 
 
@@ -65,7 +67,8 @@ class Prices:
         if key not in self._settings and len(self._settings) >= _MAX_SETTINGS:
             del self._settings[next(iter(self._settings))]
         setting = self._settings.setdefault(key, _Setting())
-        if len(setting.prices.get(shapes, ())) >= _MAX_SHAPES or len(setting.prices) > 2 * _MAX_SHAPES:
+        siblings = setting.prices.get(shapes, setting.prices)
+        if len(siblings) >= _MAX_KEPT and options not in siblings and call.gradients in setting.points:
             return
         setting.prices.setdefault(shapes, {}).setdefault(options, {})[call.gradients] = price
         if price.shares and (size := _size_of(call))[1]:
@@ -98,7 +101,7 @@ class Prices:
 
 def _size_of(call: ModelCall) -> tuple[int, float]:
     """Samples, and the elements of each in the inputs that are like the first: a source and a target, not a mask."""
-    shapes, samples = call.signature.shapes, call.samples or 1
+    shapes, samples = call.signature.shapes, call.batch.samples or 1
     return samples, sum(math.prod(shape) for shape in shapes if len(shape) == len(shapes[0])) / samples
 
 

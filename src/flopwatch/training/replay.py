@@ -25,17 +25,17 @@ from flopwatch.report.report import Report
 from flopwatch.torch_internals.sharding import as_gathered
 from flopwatch.torch_internals.training import unwrapped
 from flopwatch.training.calls import Gradients, ModelCall, results_of
-from flopwatch.training.signature import Modes, Switches, autocast_dtype
+from flopwatch.training.modes import Modes, Switches, autocast_dtype
 
 REPLAYED = (
-    "Compiled code is counted by a weight-free replay of the model's calls. Work outside the model is left out: "
+    "The monitor counts this model's calls by a weight-free replay, so work outside the model is left out: "
     "a separate loss, other models, the optimizer, and the collectives of DDP and FSDP."
 )
 
 
 def replay(model: nn.Module, call: ModelCall, attention: Attention) -> Report:
     model, module, modes = unwrapped(model), unwrapped(call.module), call.modes
-    device = torch.device("cpu") if modes.weights is None else modes.weights[1]
+    device = modes.device
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # The real call has given the model's own.
@@ -43,6 +43,8 @@ def replay(model: nn.Module, call: ModelCall, attention: Attention) -> Report:
         stack.enter_context(_in_modes(call.module, modes, device.type))
         stack.enter_context(as_gathered(model))
         session = stack.enter_context(WeightFree(model, module))
+        if device.type != "meta":  # Gathered twins hide the device, which decides attention's kernel.
+            session.executor.leftovers.device = device
         args, kwargs = session.adopt(map_tensors(partial(_as_input, module, modes), call.arguments))
         watch = Watch(model, attention)
         autocast = _Autocast(watch, device.type)
@@ -58,7 +60,7 @@ def replay(model: nn.Module, call: ModelCall, attention: Attention) -> Report:
 def _in_modes(module: nn.Module, modes: Modes, device_type: str) -> Iterator[None]:
     """The step may have gone on to freeze weights, or to leave an autocast block."""
     switches = Switches(module)
-    _, now = switches.read(module)
+    now = switches.read(module)
     autocast = torch.autocast("cpu" if device_type == "meta" else device_type, modes.autocast, bool(modes.autocast))
     with torch.inference_mode(False), torch.set_grad_enabled(modes.grad), autocast:
         switches.put(modes)
@@ -71,7 +73,7 @@ def _in_modes(module: nn.Module, modes: Modes, device_type: str) -> Iterator[Non
 def _as_input(module: nn.Module, modes: Modes, tensor: torch.Tensor) -> torch.Tensor:
     """Cut from the real graph. Autocast and FSDP's mixed precision would have matched it with the weights."""
     dtype = next((weight.dtype for weight in module.parameters() if weight.is_floating_point()), tensor.dtype)
-    is_mixed = modes.autocast is not None or (modes.weights is not None and modes.weights[0] != dtype)
+    is_mixed = modes.autocast is not None or modes.dtype not in (None, dtype)
     copy = tensor.detach().to(dtype) if is_mixed and tensor.is_floating_point() else tensor.detach()
     return copy.requires_grad_() if tensor.requires_grad else copy
 

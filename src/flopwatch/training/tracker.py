@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from flopwatch.capture.run_facts import with_inputs
-from flopwatch.report.records import Attention, Run
+from flopwatch.report.records import Attention
 from flopwatch.torch_internals.modules import walk
 from flopwatch.torch_internals.training import is_compiled, mode_count
 from flopwatch.training.billing import FAILURE, Billing
 from flopwatch.training.calls import ModelCall, Rerun
 from flopwatch.training.entrances import Entrances
 from flopwatch.training.live import LiveCount
+from flopwatch.training.modes import Switches
 from flopwatch.training.notices import Notices
 from flopwatch.training.peaks import Peaks
-from flopwatch.training.replay import REPLAYED
-from flopwatch.training.signature import Switches, signature_of
+from flopwatch.training.signature import signature_of
 from flopwatch.training.work import Bill
 
 _PROBES = 8
 """How many whole steps are counted without delay to settle doubts. After that they wait for spare time."""
-_MAX_BATCHES = 256
 _HIDDEN = (
     "The monitor saw no call of the model, so these steps are only timed. It cannot look inside a compiled function: "
     "compile the model itself, as in model = torch.compile(model), and call that."
@@ -50,7 +48,8 @@ class Tracker:
         self._probes = 0
         self._modules: WeakKeyDictionary[nn.Module, tuple[Switches, bool]] = WeakKeyDictionary()
         """With whether each is the model, a part of it or a wrapper around it."""
-        self._batches: dict[Hashable, Run] = {}
+        self._usual: tuple[list[Any], Bill] = ([], Bill())
+        """The calls of the step before and its bill, which most steps repeat."""
         self._calls: list[ModelCall] = []
         self._live: LiveCount | None = None
 
@@ -75,22 +74,31 @@ class Tracker:
             live.close()
         return calls, live
 
-    def bill(self, calls: list[ModelCall], live: LiveCount | None) -> Bill:
+    def bill(self, seen: tuple[list[ModelCall], LiveCount | None]) -> Bill:
+        """For what `close` returned."""
         if self.has_failed:
             return Bill()
-        self._replays = self._replays or (live is not None and live.gave_up)
-        if self._replays:
-            calls, live = [call for call in calls if self._modules[call.module][1]], None
-            self._notices.add(REPLAYED, category=None)
-        bill = self.billing.bill(calls, live, self._is_whole, self._began)
-        bill = bill._replace(counted=bill.counted or self._is_whole)
-        self._must_search = False
-        return self._with_batch(bill, calls) if calls else self._without_calls(bill)
+        calls, live = seen
+        outline = [(call.signature, call.reached) for call in calls]
+        if live is None and outline == self._usual[0] and calls:
+            return self._usual[1]
+        bill = self._new_bill(calls, live)
+        self._usual = ([], bill) if bill.counted or bill.estimated else (outline, bill)
+        return bill
 
     def fail(self, error: Exception) -> None:
         self.has_failed = True
         message = f"The flopwatch monitor failed, and now only times the steps. Training is not affected. {error!r}"
         self._notices.add(message, FAILURE, RuntimeWarning)
+
+    def _new_bill(self, calls: list[ModelCall], live: LiveCount | None) -> Bill:
+        self._replays = self._replays or (live is not None and live.gave_up)
+        if self._replays:
+            calls, live = [call for call in calls if self._modules[call.module][1]], None
+        bill = self.billing.bill(calls, live, self._is_whole, self._began)
+        bill = bill._replace(counted=bill.counted or self._is_whole)
+        self._must_search = False
+        return self._with_batch(bill, calls) if calls else self._without_calls(bill)
 
     def _should_probe(self) -> bool:
         if self._replays or not self.billing.doubts:
@@ -112,7 +120,7 @@ class Tracker:
             call = self._describe(module, rerun, args, kwargs)
             # A mode that the user entered in the step must be the top one when it is left.
             may_count = self._live is None and not self._replays and mode_count() == self._modes_at_start
-            if may_count and self.billing.wants(call):
+            if may_count and not self._is_usual(call) and self.billing.wants(call):
                 self._start_count()
             if self._live is not None:
                 self._live.begin_call(len(self._calls))
@@ -121,6 +129,11 @@ class Tracker:
             self.fail(error)
             return _ignore
         return partial(self._after_call, call, len(self._calls) - 1)
+
+    def _is_usual(self, call: ModelCall) -> bool:
+        """A shortcut: the step before had this call in this place."""
+        outline, index = self._usual[0], len(self._calls)
+        return index < len(outline) and outline[index][0] == call.signature
 
     def _after_call(self, call: ModelCall, index: int, output: Any) -> None:
         try:
@@ -133,18 +146,16 @@ class Tracker:
             self._live.charge(index)
 
     def _describe(self, module: nn.Module, rerun: Rerun, args: Any, kwargs: Any) -> ModelCall:
-        if module not in self._modules:
+        if (known := self._modules.get(module)) is None:
             members = {id(member) for _, member in walk(self._model)}
             is_the_models = id(module) in members or any(id(inner) in members for _, inner in walk(module))
-            self._modules[module] = Switches(module), is_the_models
-        structure, modes = self._modules[module][0].read(module)
-        signature = signature_of((structure, rerun, modes), args, kwargs)
-        if (batch := self._batches.get(signature[:2])) is None:
-            if len(self._batches) >= _MAX_BATCHES:
-                self._batches.clear()
-            batch = self._batches[signature[:2]] = with_inputs(Run(), args, kwargs)
-        earlier = (call.arguments for call in self._calls if call.signature == signature)
-        return ModelCall(module, rerun, signature, modes, next(earlier, (args, kwargs)), batch.samples, batch.tokens)
+            known = self._modules[module] = Switches(module), is_the_models
+        modes = known[0].read(module)
+        signature = signature_of((rerun, modes), args, kwargs)
+        for earlier in self._calls:
+            if earlier.signature == signature:
+                return ModelCall(module, rerun, signature, modes, earlier.arguments)
+        return ModelCall(module, rerun, signature, modes, (args, kwargs))
 
     def _with_batch(self, bill: Bill, calls: list[ModelCall]) -> Bill:
         """The data enters at one module. Its calls with no backward, beside others with one, are a second look."""
@@ -152,7 +163,8 @@ class Tracker:
         own = [call for call in calls if self._modules[call.module][1]] or calls
         own = [call for call in own if call.module is own[0].module]
         own = [call for call in own if call.reached] or own
-        samples, tokens = sum(call.samples or 0 for call in own), sum(call.tokens or 0 for call in own)
+        batches = [call.batch for call in own]
+        samples, tokens = sum(batch.samples or 0 for batch in batches), sum(batch.tokens or 0 for batch in batches)
         return bill._replace(samples=samples or None, tokens=tokens or None)
 
     def _without_calls(self, bill: Bill) -> Bill:

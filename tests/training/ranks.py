@@ -1,0 +1,150 @@
+"""Run by torchrun, with two processes. Each rank writes what it saw under DDP, FSDP2 and tensor parallelism."""
+
+import io
+import json
+import sys
+import traceback
+import warnings
+from contextlib import nullcontext
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import flopwatch as fw
+from tests.training.models import GPT, PEAK, ids, loss_of, train
+
+BATCH, LENGTH = 4, 6
+
+
+def ddp(model):
+    return torch.nn.parallel.DistributedDataParallel(model), ids(BATCH, LENGTH).chunk(2)[distributed.get_rank()]
+
+
+def fsdp(model):
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    return model, ids(BATCH, LENGTH).chunk(2)[distributed.get_rank()]
+
+
+def tensor_parallel(model):
+    plan = {f"layers.*.{name}": ColwiseParallel() for name in ("query", "key", "value", "up")}
+    plan |= {f"layers.*.{name}": RowwiseParallel() for name in ("out", "down")}
+    plan["head"] = ColwiseParallel(output_layouts=torch.distributed.tensor.Replicate())
+    return parallelize_module(model, init_device_mesh("cpu", (2,)), plan), ids(BATCH, LENGTH)
+
+
+def trained(parallelise, step_for=lambda model: nullcontext, between=lambda model, batch: None, is_compiled=False):
+    """The losses of three steps."""
+    plain = GPT(dropout=0.1)
+    model, batch = parallelise(plain)
+    if is_compiled:
+        plain.layers[0].norm1.compile(backend="eager")
+    optimizer, step, losses = torch.optim.AdamW(model.parameters(), 0.01), step_for(model), []
+    for _ in range(3):
+        between(model, batch)
+        with step():
+            loss = loss_of(model(batch), batch)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def described(report):
+    collectives = {op: [part.calls, part.communicated_bytes] for op, part in report.by_op().items()}
+    return {
+        "flops": report.phase("forward").matmul_flops + report.phase("backward").matmul_flops,
+        "params": report.params,
+        "modules": [module.path for module in report.modules],
+        "up_macs": report.module("layers.1.up").macs,
+        "collectives": {op: figures for op, figures in collectives.items() if figures[1]},
+        "uncounted": report.uncounted,
+    }
+
+
+def under_the_monitor(parallelise, is_compiled=False):
+    monitors = []
+
+    def step_for(model):
+        monitors.append(fw.Monitor(model, PEAK))
+        # The other rank would hang here if a step communicated for the monitor's sake.
+        return monitors[0].step if distributed.get_rank() == 0 or not is_compiled else nullcontext
+
+    losses = trained(parallelise, step_for, is_compiled=is_compiled)
+    (monitor,) = monitors
+    job = monitor.gather(model_parallel=2 if parallelise is tensor_parallel else 1)
+    job.print(printed := io.StringIO())
+    monitor.print(printed)
+    return {
+        "losses": losses,
+        "report": monitor.report and described(monitor.report),
+        "job": [job.matmul_flops, job.tokens, job.communicated_bytes],
+        "ranks": [figures and figures.matmul_flops for figures in job.ranks],
+        "seconds": [figures and figures.seconds for figures in job.ranks],
+        "slowest": [job.slowest_rank, job.seconds, job.mfu],
+        "printed": printed.getvalue(),
+    }
+
+
+def under_counter(parallelise):
+    counters = []
+
+    def step_for(model):
+        counters.append(fw.Counter(model))
+        return lambda: counters[0]
+
+    return {"losses": trained(parallelise, step_for), "report": described(counters[0].report)}
+
+
+def beside_count(parallelise):
+    reports = []
+
+    def count(model, batch):
+        fw.count(model, batch)
+        reports.append(fw.count(model, batch, backward=True, optimizer="adamw"))
+
+    return {"losses": trained(parallelise, between=count), "report": described(reports[-1])}
+
+
+def on_one_rank_only():
+    model, batch = ddp(GPT())
+    monitor = fw.Monitor(model, peak_flops=1.0)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if distributed.get_rank() == 1:
+            train(monitor, model, batch)
+        else:
+            loss_of(model(batch), batch).backward()
+    return {"warnings": len(caught), "notes": monitor.gather().notes}
+
+
+def attempt(function, *args):
+    try:
+        return function(*args)
+    except Exception:
+        return traceback.format_exc()
+
+
+def main(folder):
+    distributed.init_process_group("gloo", timeout=timedelta(seconds=120))
+    results = {"one rank": attempt(on_one_rank_only)}
+    for parallelise in (ddp, fsdp, tensor_parallel):
+        results[parallelise.__name__] = {
+            "plain": trained(parallelise),
+            "monitor": attempt(under_the_monitor, parallelise),
+            "compiled": attempt(under_the_monitor, parallelise, True),
+            "counter": attempt(under_counter, parallelise),
+            "count": attempt(beside_count, parallelise),
+        }
+    Path(folder, f"{distributed.get_rank()}.json").write_text(json.dumps(results))
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,110 @@
+"""Two real processes, started once by torchrun, that talk through gloo on the loopback interface."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.training.models import GPT, LAYERS, PEAK, VOCAB, WIDTH, training_flops
+from tests.training.ranks import BATCH, LENGTH
+
+KINDS = ["ddp", "fsdp", "tensor_parallel"]
+WHOLE = training_flops(BATCH, LENGTH)
+PARAMS = sum(weight.numel() for weight in GPT().parameters())
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    if not torch.distributed.is_gloo_available():
+        pytest.skip("needs gloo")
+    folder = tmp_path_factory.mktemp("ranks")
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = ["torch.distributed.run", "--nproc-per-node=2", *rendezvous, "-m", "tests.training.ranks", str(folder)]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = subprocess.run(
+        [sys.executable, "-m", *command],
+        cwd=Path(__file__).parents[2],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+def results(ranks, kind, tool):
+    found = [rank[kind][tool] for rank in ranks]
+    assert not isinstance(found[0], str), found[0]
+    return found
+
+
+@pytest.mark.parametrize("tool", ["monitor", "compiled", "counter", "count"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_is_bit_identical(ranks, kind, tool):
+    assert [each["losses"] for each in results(ranks, kind, tool)] == results(ranks, kind, "plain")
+
+
+@pytest.mark.parametrize("tool", ["monitor", "compiled", "counter", "count"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_rank_counts_its_half_under_the_models_own_names_with_whole_parameters(ranks, kind, tool):
+    report = results(ranks, kind, tool)[0]["report"]
+
+    assert report["flops"] == WHOLE // 2
+    assert report["modules"] == [name for name, _ in GPT().named_modules()]
+    assert report["up_macs"] == 3 * BATCH * LENGTH * WIDTH * 4 * WIDTH // 2
+    assert (report["params"], report["uncounted"]) == (PARAMS, {})
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_ranks_add_up_to_the_single_process_count(ranks, kind):
+    for each in results(ranks, kind, "monitor"):
+        assert each["job"][:2] == [WHOLE, BATCH * LENGTH]
+        assert each["ranks"] == [WHOLE // 2] * 2
+        slowest, seconds, mfu = each["slowest"]
+        assert seconds == each["seconds"][slowest] == max(each["seconds"])
+        assert mfu == pytest.approx(WHOLE / seconds / (2 * PEAK))
+
+
+@pytest.mark.parametrize("tool", ["monitor", "counter"])
+def test_ddp_all_reduces_the_gradients_size(ranks, tool):
+    assert results(ranks, "ddp", tool)[0]["report"]["collectives"] == {"c10d::allreduce_": [1, 4 * PARAMS]}
+
+
+def test_fsdp_gathers_the_layers_twice_and_scatters_every_gradient(ranks):
+    collectives = results(ranks, "fsdp", "monitor")[0]["report"]["collectives"]
+    layers = PARAMS - 2 * VOCAB * WIDTH
+
+    assert sorted(collectives.values()) == [[LAYERS + 1, 4 * PARAMS], [2 * LAYERS + 1, 4 * (PARAMS + layers)]]
+
+
+def test_tensor_parallelism_reduces_activations(ranks):
+    result = results(ranks, "tensor_parallel", "monitor")[0]
+    # Forward: after each row-wise layer. Backward: before each column-wise one, the head too.
+    reductions = LAYERS * 6 + 1
+    activation, logits = 4 * BATCH * LENGTH * WIDTH, 4 * BATCH * LENGTH * VOCAB
+
+    assert result["report"]["collectives"] == {
+        "_c10d_functional::all_reduce": [reductions, reductions * activation],
+        "_c10d_functional::all_gather_into_tensor": [1, logits],
+    }
+    assert result["job"][2] == 2 * (reductions * activation + logits)
+
+
+def test_only_rank_0_prints(ranks):
+    first, second = (each["printed"] for each in results(ranks, "ddp", "monitor"))
+
+    assert "Job of 2 ranks" in first and "(slowest)" in first
+    assert second == ""
+
+
+def test_a_rank_that_is_not_monitored_hangs_nothing_and_another_ranks_warning_shows_in_the_job(ranks):
+    first, second = (rank["one rank"] for rank in ranks)
+
+    assert second["warnings"] == 0
+    assert first["notes"][0].startswith("Rank 0: No step has finished")
+    assert first["notes"][1].startswith("Rank 1: An MFU of")
