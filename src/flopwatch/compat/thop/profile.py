@@ -1,0 +1,148 @@
+"""THOP's `profile`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from flopwatch.capture.inventory import Inventory
+from flopwatch.capture.module_calls import Proceed
+from flopwatch.capture.recorder import muted
+from flopwatch.capture.watch import announce_uncounted
+from flopwatch.compat.common.modules import evaluating, module_finder, require_module
+from flopwatch.compat.common.nodes import Recording, record
+from flopwatch.compat.thop.weights import WEIGHTS, macs_of
+from flopwatch.errors import InputError
+
+CustomOps = Mapping[type, Callable[[Any, tuple[Any, ...], Any], object] | None]
+LayerInfo = dict[str, tuple[float, float, "LayerInfo"]]
+
+
+def profile(
+    model: nn.Module,
+    inputs: Iterable[Any],
+    custom_ops: CustomOps | None = None,
+    verbose: bool = True,
+    ret_layer_info: bool = False,
+    report_missing: bool = False,
+    stride: Any = None,
+    min_cells: int = 1,
+) -> tuple[Any, ...]:
+    """Run `model(*inputs)` once in eval mode, and return `(macs, params)` as floats.
+
+    Args:
+        custom_ops: By module class, `fn(module, inputs, output)`, which adds to `module.total_ops`. That figure
+            replaces the count of everything that runs inside the module.
+        verbose: Say how each class of module is counted.
+        ret_layer_info: Also return `{child: (macs, params, {its children})}`.
+        report_missing: Name the classes of the modules that ran an operator with no rule.
+        stride, min_cells: Accepted for ultralytics-thop, which extrapolates with them. The count here is exact.
+    """
+    require_module(model)
+    custom = _CustomRules(custom_ops or {})
+    with evaluating(model):
+        recording = record(model, tuple(inputs), custom)
+    if verbose or report_missing:
+        _print_rules(model, custom.rules, _missing(recording) if report_missing else {})
+    announce_uncounted(recording.report, strict=False)
+
+    macs: dict[nn.Module, float] = defaultdict(float)
+    for node in recording.operators():
+        macs[node.module] += macs_of(node, WEIGHTS)
+    for module, count in custom.macs.items():
+        macs[module] += count
+    params: dict[nn.Module, float] = defaultdict(float)
+    find_module = module_finder(Inventory(model))
+    for entry in recording.report.modules:
+        params[find_module(entry.path)] += entry.params
+
+    def take(module: nn.Module) -> tuple[float, float, LayerInfo]:
+        """A module with several owners counts under the first, so that the layers add up."""
+        layers = {name: take(child) for name, child in module.named_children()}
+        return (
+            macs.pop(module, 0.0) + sum(layer[0] for layer in layers.values()),
+            params.pop(module, 0.0) + sum(layer[1] for layer in layers.values()),
+            layers,
+        )
+
+    total_macs, total_params, layers = take(model)
+    total_macs += sum(macs.values())  # Custom rules of modules that the model calls and does not own.
+    return (total_macs, total_params, layers) if ret_layer_info else (total_macs, total_params)
+
+
+def profile_origin(
+    model: nn.Module,
+    inputs: Iterable[Any],
+    custom_ops: CustomOps | None = None,
+    verbose: bool = True,
+    report_missing: bool = False,
+) -> tuple[Any, ...]:
+    """The older form of `profile`."""
+    return profile(model, inputs, custom_ops, verbose, report_missing=report_missing)
+
+
+class _CustomRules:
+    """Runs each module that has a rule unseen, and then asks the rule."""
+
+    def __init__(self, rules: CustomOps) -> None:
+        for kind, rule in rules.items():
+            if not isinstance(kind, type) or not (rule is None or callable(rule)):
+                raise InputError(f"custom_ops maps a module class to a function, not {kind!r:.60} to {rule!r:.60}.")
+        self.rules = rules
+        self.macs: dict[nn.Module, float] = {}
+        self._thread = threading.get_ident()
+        self._is_inside = False
+
+    def __call__(self, proceed: Proceed, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if type(module) not in self.rules or self._is_inside or threading.get_ident() != self._thread:
+            return proceed(module, *args, **kwargs)
+        self._is_inside = True
+        try:
+            with muted():
+                output = proceed(module, *args, **kwargs)
+                self._ask_rule(module, args, output)
+        finally:
+            self._is_inside = False
+        return output
+
+    def _ask_rule(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        rule = self.rules[type(module)]
+        if rule is None:
+            return
+        attributes = vars(module)
+        counters = {"total_ops": self.macs.get(module, 0.0), "total_params": 0.0}
+        hidden = {name: attributes[name] for name in counters if name in attributes}
+        for name, value in counters.items():
+            attributes[name] = torch.tensor([value], dtype=torch.float64, device="cpu")
+        try:
+            rule(module, args, output)
+            self.macs[module] = float(attributes["total_ops"])
+        finally:
+            for name in counters:
+                attributes.pop(name, None)
+            attributes.update(hidden)
+
+
+def _missing(recording: Recording) -> dict[type, set[str]]:
+    missing: dict[type, set[str]] = defaultdict(set)
+    for node in recording.operators():
+        missing[type(node.module)].update(node.uncounted)
+    return missing
+
+
+def _print_rules(model: nn.Module, rules: CustomOps, missing: Mapping[type, set[str]]) -> None:
+    for kind in dict.fromkeys(type(module) for module in model.modules()):
+        if kind in rules:
+            print(f"[INFO] Customize rule {getattr(rules[kind], '__qualname__', rules[kind])}() {kind}.")
+        elif missing.get(kind):
+            line = f"[WARN] Cannot find rule for {kind}. Its MACs leave out {', '.join(sorted(missing[kind]))}."
+            print(f"\033[91m{line}\033[0m" if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else line)
+        else:
+            print(f"[INFO] Register count_operators() for {kind}.")
