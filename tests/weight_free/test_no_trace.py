@@ -169,11 +169,13 @@ def test_nothing_stays_replaced_or_alive():
         )
 
     before, model, query = functions(), nn.Linear(3, 4), torch.empty(1, 1, 2, 4, device="meta")
+    frozen = gc.get_freeze_count()
     fw.count(model, torch.ones(2, 3), weight_free=True, memory=True)
     weight = weakref.ref(model.weight.untyped_storage())
     del model
     gc.collect()
 
     assert functions() == before
+    assert gc.get_freeze_count() == frozen
     assert weight() is None
     assert "aten::bmm" in fw.count(attend, (query, query, query)).by_op()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -64,12 +65,26 @@ def _call_module(proceed: Proceed, module: nn.Module, /, *args: Any, **kwargs: A
 
 
 @contextmanager
+def _collecting_only_new_garbage() -> Iterator[None]:
+    """One full collection over all that torch and a model library hold would add a quarter to a large model's run."""
+    if gc.get_freeze_count():  # The program manages this itself.
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@contextmanager
 def _process_wide_changes() -> Iterator[None]:
     with (
         attention.fusing(lambda: _local.session is not None),
         bridging_host(_current_executor),
         around_module_calls(_call_module),
         accepting_meta_shards(),
+        _collecting_only_new_garbage(),
     ):
         yield
 
