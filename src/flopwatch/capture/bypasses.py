@@ -30,8 +30,8 @@ def watching_bypasses() -> Iterator[None]:
         for operator_class, in_python in IN_PYTHON.items():
             stack.enter_context(replaced(operator_class, "__call__", partial(_as_python, in_python)))
         stack.enter_context(replaced(torch.inference_mode, "__exit__", _resyncing))
-        for kernel_class in _triton_kernel_classes():
-            stack.enter_context(replaced(kernel_class, "run", _recording_launches))
+        for launcher, method in _triton_launchers():
+            stack.enter_context(replaced(launcher, method, _recording_launches))
         yield
 
 
@@ -64,12 +64,12 @@ def _resyncing(leave: Method) -> Method:
     return __exit__
 
 
-def _triton_kernel_classes() -> Iterator[type]:
+def _triton_launchers() -> Iterator[tuple[type, str]]:
     """Where Triton is installed, torch's compiler has imported it."""
     if "triton.runtime.jit" in sys.modules:
-        yield sys.modules["triton.runtime.jit"].JITFunction
+        yield sys.modules["triton.runtime.jit"].JITFunction, "run"
         if "triton.runtime.interpreter" in sys.modules or os.environ.get("TRITON_INTERPRET") == "1":
-            yield importlib.import_module("triton.runtime.interpreter").InterpretedFunction
+            yield importlib.import_module("triton.runtime.interpreter").GridExecutor, "__call__"
 
 
 def _recording_launches(launch: Method) -> Method:

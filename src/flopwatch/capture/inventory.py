@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -46,7 +47,8 @@ class Inventory:
             self.on_stranger(stranger)
         if self.model is not None or caller or not _has_parts(stranger):
             return caller
-        name = path = _type_name(internals.walk(stranger))
+        *_, unwrapped = (module for path, module in internals.walk(stranger) if not path)
+        name = path = _type_name(unwrapped)
         number = 1
         while path in self._adopted:
             number += 1
@@ -79,7 +81,7 @@ class Inventory:
         seen: dict[int, torch.Tensor] = {}
         for path, module in self.members:
             weights = _weights_of(module)
-            self._record(found, path, _type_name([(path, module)]), weights, seen)
+            self._record(found, path, _type_name(module), weights, seen)
         for path, type_name in self._inlined_types.items():
             self._record(found, path, type_name, self._inlined_weights[path], seen)
         for path in charged:
@@ -139,9 +141,7 @@ def _is_graph(module: nn.Module) -> bool:
     return isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule)
 
 
-def _type_name(members: list[tuple[str, nn.Module]]) -> str:
-    """The class of the first member, looking through wrappers and TorchScript."""
-    module = [module for path, module in members if path == members[0][0]][-1]
+def _type_name(module: nn.Module) -> str:
     return str(module.original_name) if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
 
 
@@ -152,10 +152,9 @@ def _weights_of(module: nn.Module) -> Iterable[torch.Tensor | None]:
     return [*parameters, *(weight for packed in internals.packed_objects(module) for weight in unpack(packed))]
 
 
-def _may_pack_weights(kind: type, known: dict[type, bool] = {}) -> bool:  # noqa: B006
-    if kind not in known:
-        known[kind] = any(base.__module__.startswith(("torch.ao.", "torch.jit.")) for base in kind.__mro__)
-    return known[kind]
+@lru_cache(maxsize=256)
+def _may_pack_weights(kind: type) -> bool:
+    return any(base.__module__.startswith(("torch.ao.", "torch.jit.")) for base in kind.__mro__)
 
 
 def _logical_size(weight: torch.Tensor) -> int:

@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import is_grad_enabled, nn
 
 from flopwatch.capture.inventory import Inventory
 from flopwatch.report import paths
@@ -92,7 +92,7 @@ class Position:
         if backward_pass == NO_BACKWARD:
             if path != caller or (not (path or thread.frames) and module is inventory.model):
                 inventory.calls[path] = inventory.calls.get(path, 0) + 1
-            if region := autograd.checkpoint_region():
+            if is_grad_enabled() and (region := autograd.checkpoint_region()):
                 self._checkpoint_callers.setdefault(region[0], caller)
         # An optimizer step that raised never says that it ended. Returning to the outside ends it.
         thread.frames.append((thread.here if thread.frames else _OUTSIDE, path, backward_pass))

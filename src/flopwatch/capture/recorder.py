@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from torch import strided
+from torch import Tensor, strided
 
 from flopwatch.capture import facts
 from flopwatch.capture.describe import blurred, call_of, extend_key
@@ -101,7 +101,7 @@ class Recorder(Mode):
         result = operator.run(*args, **kwargs) if self.execute is None else self.execute(operator, args, kwargs)
 
         # Under a new fake mode torch is only working out shapes, as DTensor does on its first call.
-        if self.muted or not plan.is_work or fake_mode() is not self._fake_mode:
+        if self.muted or not plan.is_work or (type(result) is not Tensor and fake_mode() is not self._fake_mode):
             return result
         index = plan.view
         if index is None:

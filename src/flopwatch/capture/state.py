@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
+from operator import is_
 from typing import Any
 
 import torch
@@ -176,10 +177,10 @@ def _restore_layout(
     if "training" in attributes:
         vars(module)["training"] = attributes["training"]
     for live, saved in ((own_parameters(module), parameters), (own_buffers(module), buffers)):
-        if not live and not saved:
+        if not saved and not live:
             continue
         now = dict(live.items())
-        if len(now) == len(saved) and all(now.get(name) is tensor for name, tensor in saved.items()):
+        if len(now) == len(saved) and all(map(is_, now.values(), saved.values())):
             continue
         if any(tensor is not None and is_managed(tensor) for tensor in (*saved.values(), *now.values())):
             continue
