@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import flopwatch as fw
 from flopwatch.training import billing, modes
-from tests.training.models import GPT, PEAK, VOCAB, WIDTH, forward_flops, ids, loss_of, train, training_flops
+from tests.training.models import GPT, LAYERS, PEAK, VOCAB, WIDTH, forward_flops, ids, loss_of, train, training_flops
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -267,6 +267,26 @@ def test_steps_that_call_no_module_are_taken_to_be_alike():
         assert monitor.last.matmul_flops == 4 * 2 * 3 * 5
 
     assert monitor.last.estimated and not monitor.last.counted
+
+
+def test_two_monitors_may_watch_one_step(model, monitor):
+    masked = fw.Monitor(model, PEAK, attention="masked")
+    for length in (4, 6, 4):
+        with monitor.step(), masked.step():
+            model(ids(2, length)).sum().backward()
+        hidden_pairs = 2 * length * (length - 1) // 2
+
+        assert exactly(monitor.last) == training_flops(2, length)
+        assert exactly(masked.last) == training_flops(2, length) - 12 * LAYERS * WIDTH * hidden_pairs
+
+
+def test_a_weight_free_count_inside_a_step_is_no_call_of_the_model(model, monitor):
+    train(monitor, model, ids())
+    with monitor.step():
+        fw.count(model, ids(), weight_free=True)
+        model(ids()).sum().backward()
+
+    assert exactly(monitor.last) == training_flops(2, 8)
 
 
 def test_a_mode_of_the_users_own_may_open_inside_the_step(model, monitor):

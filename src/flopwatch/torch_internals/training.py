@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -28,7 +29,8 @@ def children_of(module: nn.Module) -> Any:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return isinstance(module, OptimizedModule) or vars(module).get(TAP) is not None
+    """Another monitor's tap is no plain function."""
+    return isinstance(module, OptimizedModule) or inspect.isfunction(vars(module).get(TAP))
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -12,6 +12,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from flopwatch.capture.module_calls import Proceed
+from flopwatch.capture.weight_free import WeightFree, current_session
 from flopwatch.torch_internals.autograd import NO_BACKWARD, current_backward_pass
 from flopwatch.torch_internals.modules import own_parameters, walk
 from flopwatch.torch_internals.timing import is_in_compiled_function, unseen_by_compiler
@@ -41,6 +42,7 @@ class Entrances:
         self._taps: list[tuple[dict[str, Any], Any, Any]] = []
         """A module's attributes, our tap, and the one that it had before."""
         self._thread: int | None = None
+        self._session: WeightFree | None = None
 
     def open(self, search: bool) -> None:
         """With `search`, any of the model's modules may turn out to be an entrance."""
@@ -48,7 +50,7 @@ class Entrances:
         if search:
             references.update({id(module): weakref.ref(module) for module in _likely_entrances(self._model)})
             references = references | {id(each): weakref.ref(each) for _, each in walk(self._model) if _has_parts(each)}
-        self._thread = threading.get_ident()
+        self._thread, self._session = threading.get_ident(), current_session()
         for key, reference in list(references.items()):
             if (module := reference()) is None:
                 del self._known[key]
@@ -61,7 +63,7 @@ class Entrances:
     def close(self) -> None:
         self._lift_taps()
         self._taps = []
-        self._thread = None
+        self._thread = self._session = None
 
     def listen(self, proceed: Proceed, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Finds the entrances that have no tap. It is for counted steps, which see every module call anyway."""
@@ -90,8 +92,8 @@ class Entrances:
         return self.run(module, _call, partial(_call_again, module), args, kwargs)
 
     def _is_outermost(self, module: nn.Module) -> bool:
-        """A call during backward is a checkpoint's second run."""
-        is_ours = not self.is_inside and threading.get_ident() == self._thread
+        """A call during backward is a checkpoint's second run, and one in a new weight-free session does no work."""
+        is_ours = not self.is_inside and threading.get_ident() == self._thread and current_session() is self._session
         return is_ours and current_backward_pass() == NO_BACKWARD and not self.passes_through(module)
 
     def _place_taps(self) -> None:

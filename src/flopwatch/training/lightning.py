@@ -19,7 +19,7 @@ else:
     from lightning.pytorch import Callback  # type: ignore[no-redef]
 
 
-class FlopwatchCallback(MonitoringCallback, Callback):  # type: ignore[misc]
+class FlopwatchCallback(MonitoringCallback, Callback):  # type: ignore[misc,valid-type]
     """Every `log_every_n_steps`, logs the mean training batch since the last time. The arguments are `Monitor`'s."""
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from flopwatch.capture.timing.clock import Clock, Mark, clock_of
 from flopwatch.capture.watch import Watch
@@ -54,12 +54,12 @@ class Monitor:
         self.reset()
 
     @contextmanager
-    def step(self, *, tokens: int | None = None, samples: int | None = None) -> Iterator[None]:
+    def step(self, *, tokens: int | Tensor | None = None, samples: int | Tensor | None = None) -> Iterator[None]:
         """Around forward, backward and the optimizer. A step that raises is left out of the figures.
 
         `tokens` and `samples` are this rank's, where the shapes of the model's inputs do not tell them.
         """
-        given = {name: _as_count(name, n) for name, n in (("tokens", tokens), ("samples", samples)) if n is not None}
+        given = {name: _on_host(name, n) for name, n in (("tokens", tokens), ("samples", samples)) if n is not None}
         if self._is_in_step:
             raise FlopwatchError("This Monitor is already in a step. Put one `with monitor.step():` around all of it.")
         self._is_in_step = True
@@ -122,8 +122,8 @@ class Monitor:
 
         `model_parallel` is the number of ranks that work on the same samples, which are then counted once.
         """
-        if _as_count("model_parallel", model_parallel) < 1:
-            raise InputError("model_parallel is the number of ranks that share a batch, so it is at least 1.")
+        if not isinstance(model_parallel, int) or model_parallel < 1:
+            raise InputError(f"model_parallel is how many ranks share a batch: 1 or more, not {model_parallel!r}.")
         self._collect(wait=True)
         return job.gather(self.running, self.notes, group, model_parallel)
 
@@ -133,10 +133,11 @@ class Monitor:
             raise FlopwatchError("A Monitor cannot be reset inside a step. Reset it after the `with` block.")
         self._tracker = Tracker(self._model, self._attention, self._peaks, self._notices)
         self._clock: Clock | None = None
-        self._pending: deque[tuple[Clock, Mark, Mark, Bill]] = deque()
+        self._pending: deque[tuple[Clock, Mark, Mark, Bill, dict[str, Any]]] = deque()
         self._latest_bill = Bill()
         self._last: tuple[Bill, float] | None = None
-        self._all, self._interval = Means(), Means()
+        self._all = Means()
+        self._interval: Means = Means()
 
     def print(self, file: IO[str] | None = None) -> None:
         """This rank's figures, on rank 0 only."""
@@ -173,7 +174,7 @@ class Monitor:
         clock, start = started
         end = clock.mark()
         bill = self._forgiving(self._tracker.bill, seen) or Bill()
-        self._pending.append((clock, start, end, bill._replace(**given) if given else bill))
+        self._pending.append((clock, start, end, bill, given))
         if bill.counted:
             self._clock = None  # The weights may have moved to another device.
         # Adding up is cheaper in batches. A step of a new kind is looked at soon, in case it calls for a warning.
@@ -184,7 +185,10 @@ class Monitor:
     def _collect(self, wait: bool = False) -> None:
         """Take in the steps that the device has finished."""
         while self._pending and (wait or self._pending[0][0].has_reached(self._pending[0][2])):
-            clock, start, end, bill = self._pending.popleft()
+            clock, start, end, bill, given = self._pending.popleft()
+            if given:
+                counts: dict[str, Any] = {name: int(amount) for name, amount in given.items()}
+                bill = bill._replace(**counts)
             self._last = _, seconds = bill, clock.between(start, end)
             self._all.add(bill, seconds)
             self._interval.add(bill, seconds)
@@ -203,10 +207,10 @@ class Monitor:
         self._notices.add(message, topic="over the peak")
 
 
-def _as_count(name: str, value: Any) -> int:
-    """A tensor on the host will do. Reading one from a device would wait for it."""
-    if getattr(value, "is_cpu", False) and value.numel() == 1:
-        value = value.item()
-    if not isinstance(value, numbers.Real) or isinstance(value, bool) or float(value) < 0 or float(value) % 1:
-        raise InputError(f"{name} must be a whole number of 0 or more, on the host, not {type(value).__name__}.")
-    return int(float(value))
+def _on_host(name: str, amount: Any) -> Any:
+    """A tensor's copy is read once the device has finished the step, so that nothing waits for it."""
+    if isinstance(amount, Tensor) and amount.numel() == 1:
+        return amount.detach().to("cpu", non_blocking=True, copy=True)
+    if not isinstance(amount, numbers.Real) or float(amount) < 0 or float(amount) % 1:
+        raise InputError(f"{name} must be a whole number of 0 or more, or a tensor that holds one, not {amount!r:.80}.")
+    return amount

@@ -25,6 +25,7 @@ from flopwatch.training.work import Bill
 
 _PROBES = 8
 """How many whole steps are counted without delay to settle doubts. After that they wait for spare time."""
+_RECENT_CALLS = 64
 _HIDDEN = (
     "The monitor saw no call of the model, so these steps are only timed. It cannot look inside a compiled function: "
     "compile the model itself, as in model = torch.compile(model), and call that."
@@ -152,7 +153,7 @@ class Tracker:
             known = self._modules[module] = Switches(module), is_the_models
         modes = known[0].read(module)
         signature = signature_of((rerun, modes), args, kwargs)
-        for earlier in self._calls:
+        for earlier in self._calls[-_RECENT_CALLS:]:
             if earlier.signature == signature:
                 return ModelCall(module, rerun, signature, modes, earlier.arguments)
         return ModelCall(module, rerun, signature, modes, (args, kwargs))
