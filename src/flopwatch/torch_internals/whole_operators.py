@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.autograd.function import _SingleLevelFunction
 
 from flopwatch.torch_internals.dispatch import Operator
 
-# On the base class, so that an alias made earlier (`swish = Swish.apply`) is seen too.
-FUNCTION_ENTRY = (_SingleLevelFunction, "apply")
+_SCALAR = torch.empty((), device="meta")
 
 
 def without_autograd() -> AbstractContextManager[Any]:
     """Composite operators reach a mode whole. Unlike inference mode, it leaves no special tensors in caches."""
     return torch._C._AutoDispatchBelowAutograd()  # type: ignore[no-any-return,attr-defined]
-
-
-def plain_apply(function_class: Any) -> Callable[..., Any]:
-    """What `FUNCTION_ENTRY` does for an autograd.Function when nothing has replaced it."""
-    return super(_SingleLevelFunction, function_class).apply  # type: ignore[no-any-return,misc]
 
 
 def named_arguments(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -36,6 +28,3 @@ def named_arguments(operator: Operator, args: tuple[Any, ...], kwargs: dict[str,
             value = _SCALAR
         named[argument.name] = value
     return named
-
-
-_SCALAR = torch.empty((), device="meta")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from textwrap import indent
 
 from torch import nn
@@ -35,15 +35,23 @@ def module_finder(inventory: Inventory) -> Callable[[str], nn.Module]:
     return find
 
 
+def set_mode(model: nn.Module, training: bool) -> None:
+    """A frozen or exported model's mode is fixed."""
+    if hasattr(model, "training"):
+        with suppress(NotImplementedError):
+            model.train() if training else model.eval()
+
+
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode for the block. Afterwards each module has its own mode again."""
     modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
+    was_training = getattr(model, "training", False)
     try:
-        if any(training for _, training in modes):
-            model.eval()
+        set_mode(model, training=False)
         yield
     finally:
+        set_mode(model, was_training)  # Some layers do more than set the flag: LoRA takes its merged weights apart.
         for module, training in modes:
             module.training = training
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from flopwatch.report.report import Report
 from flopwatch.rules.call import TensorSpec, tensors_in
 from flopwatch.rules.pricing import price
 from flopwatch.torch_internals.dispatch import Operator, is_active
-from flopwatch.torch_internals.whole_operators import FUNCTION_ENTRY, named_arguments, plain_apply, without_autograd
+from flopwatch.torch_internals.whole_operators import named_arguments, without_autograd
 
 PYTHON_OP = "prim::PythonOp."
 CONVOLUTION = "aten::_convolution"
@@ -44,6 +45,8 @@ _KERNEL_KINDS = {
     "aten::_softmax": "aten::softmax",
     "aten::_adaptive_avg_pool2d": "aten::adaptive_avg_pool2d",
 }
+# Two threads would undo each other's patches.
+_one_at_a_time = threading.RLock()
 
 
 @dataclass(eq=False)
@@ -115,16 +118,22 @@ def record(model: nn.Module, inputs: tuple[Any, ...], listener: Listener | None 
 
 
 def _record(model: nn.Module, inputs: tuple[Any, ...], listener: Listener | None) -> Recording:
-    with Step(model, tuple(inputs)) as step, _calling_every_layer():
+    with _one_at_a_time, Step(model, inputs) as step, _calling_every_layer():
         watch = watch_for(step, "dense")
         with Observation(watch) as observation, ExitStack() as stack:
             builder = _Builder(watch)
             stack.enter_context(around_module_calls(builder.call_module))
-            stack.enter_context(replaced(*FUNCTION_ENTRY, lambda _: classmethod(builder.apply_function)))
+            # Not `apply`, which a model may hold an alias of. Subclasses go first, so that none inherits a wrapper.
+            for kind in sorted(_subclasses(torch.autograd.Function), key=lambda kind: -len(kind.__mro__)):
+                stack.enter_context(replaced(kind, "forward", partial(builder.watch_function, kind.__name__)))
             if listener is not None:
                 stack.enter_context(around_module_calls(listener))
             model(*step.args)
         return Recording(builder.nodes, builder.called, observation.report())
+
+
+def _subclasses(kind: type[Any]) -> set[type[Any]]:
+    return {each for child in kind.__subclasses__() for each in (child, *_subclasses(child))}
 
 
 @contextmanager
@@ -165,12 +174,15 @@ class _Builder:
         finally:
             self._callers = self._callers[:-1]
 
-    def apply_function(self, function_class: type, /, *args: Any, **kwargs: Any) -> Any:
-        apply = plain_apply(function_class)
-        if not is_active(self._recorder):
-            return apply(*args, **kwargs)
-        tensors = {str(position): arg for position, arg in enumerate(args) if isinstance(arg, torch.Tensor)}
-        return self._run_whole(PYTHON_OP + function_class.__name__, tensors, lambda: apply(*args, **kwargs))
+    def watch_function(self, name: str, forward: Proceed) -> Proceed:
+        @wraps(forward)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if not is_active(self._recorder):
+                return forward(*args, **kwargs)
+            tensors = {str(position): arg for position, arg in enumerate(args) if isinstance(arg, torch.Tensor)}
+            return self._run_whole(PYTHON_OP + name, tensors, partial(forward, *args, **kwargs))
+
+        return staticmethod(watched)
 
     def _decompose(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         def run() -> Any:

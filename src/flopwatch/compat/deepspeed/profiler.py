@@ -12,13 +12,15 @@ from torch import nn
 
 from flopwatch import files
 from flopwatch.capture.watch import announce_uncounted
-from flopwatch.compat.common.modules import require_module
+from flopwatch.compat.common.modules import require_module, set_mode
 from flopwatch.compat.deepspeed import attributes
 from flopwatch.compat.deepspeed.attributes import get_module_duration, get_module_flops, get_module_macs
 from flopwatch.compat.deepspeed.measurement import Measurement
 from flopwatch.compat.deepspeed.printout import aggregated_text, profile_text
 from flopwatch.compat.deepspeed.strings import (
+    bytes_to_string,
     duration_to_string,
+    flops_to_string,
     macs_to_string,
     number_to_string,
     params_to_string,
@@ -29,8 +31,16 @@ from flopwatch.report.report import Report
 
 # DeepSpeed's `profiler` module has all of these too.
 __all__ = [
-    *("FlopsProfiler", "get_model_profile", "get_module_duration", "get_module_flops", "get_module_macs"),
-    *("bytes_to_string", "duration_to_string", "flops_to_string", "macs_to_string", "number_to_string"),
+    "FlopsProfiler",
+    "bytes_to_string",
+    "duration_to_string",
+    "flops_to_string",
+    "get_model_profile",
+    "get_module_duration",
+    "get_module_flops",
+    "get_module_macs",
+    "macs_to_string",
+    "number_to_string",
     "params_to_string",
 ]
 
@@ -208,7 +218,7 @@ def get_model_profile(
         prepare_output(output_file)
     run: Any = model if mode == "forward" else model.generate
 
-    model.eval()
+    set_mode(model, training=False)
     for _ in range(warm_up):
         run(*args, **kwargs)
     profiler = FlopsProfiler(model)

@@ -35,7 +35,7 @@ class JitModelAnalysis:
         require_module(model)
         self._model = model
         self._inputs = inputs
-        self._names = {module: name for name, module in model.named_modules()}
+        self._names: dict[nn.Module, str] = {module: name for name, module in model.named_modules()}
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._convention = Convention(self._builtin)
         self._statistics: Statistics | None = None

@@ -18,10 +18,11 @@ from flopwatch.report import paths
 from flopwatch.report.records import Row
 
 # Arithmetic that fvcore leaves out of its totals without listing it as unsupported.
-_NEGLIGIBLE = frozenset(
-    f"aten::{name}"
-    for name in ["relu", "relu_", "clamp", "clamp_", "dropout", "eq", "ge", "gt", "max", "floor", "floor_divide", "remainder", "masked_fill", "arange", "bitwise_not", "__and__", "index_put_", "nonzero"]
+_NEGLIGIBLE_NAMES = (
+    "relu relu_ clamp clamp_ dropout eq ge gt max floor floor_divide remainder masked_fill arange bitwise_not __and__ "
+    "index_put_ nonzero"
 )
+_NEGLIGIBLE = {f"aten::{name}" for name in _NEGLIGIBLE_NAMES.split()}
 
 
 @dataclass
