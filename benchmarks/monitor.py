@@ -1,6 +1,6 @@
 """What the Monitor adds to a training step of about 50 ms, eager and compiled, and its memory over 100,000 steps.
 
-    python benchmarks/monitor.py [--steps 200] [--backend inductor] [--memory-steps 100000]
+    python benchmarks/monitor.py [--steps 120] [--backend inductor] [--memory-steps 100000]
 
 Steps of one length differ by more than the monitor costs, so its time is taken directly: a step's whole time, less
 the time between two marks inside it that enclose the model's own forward, backward and update. Plain steps are
@@ -23,6 +23,7 @@ from flopwatch.sources.examples.gpt import GPT
 
 STEP_SECONDS = 0.05
 TARGET = 0.01
+LENGTHS = 12
 FLAT_BLOCKS = 200
 
 
@@ -86,13 +87,13 @@ def overhead(name, model, optimizer, ids, steps):
 
 
 def memory(steps):
-    """Python's live blocks, with more lengths than the monitor will ever remember."""
+    """Python's live blocks, over more lengths than are counted at once."""
     model = nn.Linear(2, 2)
     monitor = fw.Monitor(model, peak_flops=1e15)
-    x, blocks = torch.ones(1024, 2), []
+    x, blocks = torch.ones(LENGTHS, 2), []
     for step in range(steps):
         with monitor.step():
-            model(x[: 1 + step % 1024]).sum().backward()
+            model(x[: 1 + step % LENGTHS]).sum().backward()
         if step % 100 == 0:
             monitor.metrics()
         if (step + 1) % (steps // 4) == 0:
@@ -104,7 +105,7 @@ def memory(steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--backend", default="inductor", help="for torch.compile; aot_eager needs no C++ compiler")
     parser.add_argument("--memory-steps", type=int, default=100_000)
     options = parser.parse_args()

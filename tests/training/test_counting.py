@@ -60,6 +60,24 @@ def test_a_later_shape_is_counted_when_there_is_time(model, monitor, monkeypatch
     assert exactly(steps[-1]) == training_flops(1, 11)
 
 
+def test_time_that_comes_in_the_middle_of_a_step_is_used_in_the_next(model, monitor, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(billing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+
+    def step(length, seconds):
+        with monitor.step():
+            model(ids(1, length)).sum().backward()
+            now[0] += seconds
+        return monitor.last
+
+    for length in range(2, 10):
+        step(length, seconds=1)
+
+    assert step(20, seconds=1e12).estimated
+    assert exactly(step(20, seconds=1)) == training_flops(1, 20)
+    assert not monitor.report.run.weight_free
+
+
 @pytest.mark.parametrize("wrap", [lambda x: {"ids": x}, lambda x: [(x,)], lambda x: type("Batch", (), {})()])
 def test_shapes_are_found_in_keywords_containers_and_objects(wrap):
     class Model(GPT):

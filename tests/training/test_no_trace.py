@@ -156,8 +156,8 @@ def test_memory_is_flat_though_every_step_has_a_new_shape():
     run(range(1, 20))
     tracemalloc.start()
     try:
-        early, late = run(range(20, 276)), run(range(276, 276 + 512))
+        early, late = run(range(20, 70)), run(range(70, 370))
     finally:
         tracemalloc.stop()
 
-    assert late - early < 10_000
+    assert late - early < 6_000

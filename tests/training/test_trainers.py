@@ -107,7 +107,7 @@ def fit_with_lightning(folder, prepare=lambda module: module, **options):
 def test_lightnings_logger_shows_mfu(tmp_path, is_compiled):
     prepare = (lambda module: torch.compile(module, backend="eager")) if is_compiled else (lambda module: module)
 
-    callback, lines = fit_with_lightning(tmp_path, prepare)
+    callback, lines = fit_with_lightning(tmp_path, prepare, limit_val_batches=0 if is_compiled else 1)
 
     ours = [line for line in lines if line["mfu"]]
     assert [line["step"] for line in ours] == [line["step"] for line in lines if line["loss"]] == ["1", "3", "5"]

@@ -36,17 +36,21 @@ class Billing:
         self._notices = notices
         self._prices = Prices()
         self._prelude_factor = 1.0
-        self._next_optional_count = 0.0
+        self._began = self._next_optional_count = 0.0
         self._has_counted = False
+
+    def begin_step(self) -> None:
+        self._began = time.perf_counter()
 
     @property
     def has_time(self) -> bool:
-        return time.perf_counter() >= self._next_optional_count
+        """The same all through a step, or its end could want a count that its calls did not start."""
+        return self._began >= self._next_optional_count
 
     def wants(self, call: ModelCall) -> bool:
         return self._prices.wants(call, self.has_time)
 
-    def bill(self, calls: Sequence[ModelCall], live: LiveCount | None, is_whole: bool, began: float) -> Bill:
+    def bill(self, calls: Sequence[ModelCall], live: LiveCount | None, is_whole: bool) -> Bill:
         """`is_whole` says that `live` saw the step from its start."""
         self._has_counted = False
         seen = {} if live is None else self._shares_seen(live, is_whole)
@@ -75,7 +79,7 @@ class Billing:
             shares += _stretched(price.shares, len(indices))
         if self._has_counted:
             now = time.perf_counter()
-            self._next_optional_count = now + _PATIENCE * (now - began)
+            self._next_optional_count = now + _PATIENCE * (now - self._began)
         if not is_known:
             return Bill(None, not calls or any(call.reached for call in calls), self._has_counted)
         shares = shares or list(seen.values())

@@ -51,6 +51,7 @@ class Monitor:
         self._notices = Notices()
         self._peaks = Peaks(peak_flops, self._notices)
         self._is_in_step = False
+        self._interval: Means
         self.reset()
 
     @contextmanager
@@ -137,7 +138,7 @@ class Monitor:
         self._latest_bill = Bill()
         self._last: tuple[Bill, float] | None = None
         self._all = Means()
-        self._interval: Means = Means()
+        self._interval = Means()
 
     def print(self, file: IO[str] | None = None) -> None:
         """This rank's figures, on rank 0 only."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -57,7 +56,7 @@ class Tracker:
     def begin(self) -> None:
         if self.has_failed:
             return
-        self._began = time.perf_counter()
+        self.billing.begin_step()
         self._modes_at_start = mode_count()
         self._is_whole = self._must_search or self._should_probe()
         if self._must_search:
@@ -96,7 +95,7 @@ class Tracker:
         self._replays = self._replays or (live is not None and live.gave_up)
         if self._replays:
             calls, live = [call for call in calls if self._modules[call.module][1]], None
-        bill = self.billing.bill(calls, live, self._is_whole, self._began)
+        bill = self.billing.bill(calls, live, self._is_whole)
         bill = bill._replace(counted=bill.counted or self._is_whole)
         self._must_search = False
         return self._with_batch(bill, calls) if calls else self._without_calls(bill)
