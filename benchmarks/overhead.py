@@ -1,6 +1,6 @@
 """What counting adds to a forward pass, beside the peers, and how time and memory grow.
 
-    python -m benchmarks.overhead
+    python -m benchmarks.overhead [memory] [time] [growth]
 
 Tools take turns, so a machine that drifts moves them all. It exits with 1 if a target is missed.
 """
@@ -22,6 +22,8 @@ ROUNDS = 30
 MOST_OF_FLOP_COUNTER_MODE = 0.5
 MOST_MEGABYTES = 50
 MOST_GROWTH = 13
+
+torch.set_num_threads(1)  # These operators are too small to share, and idle threads only add noise.
 
 
 class EmptyMode(TorchDispatchMode):
@@ -119,4 +121,6 @@ def memory():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    sys.exit(int(not all([memory(), added_time(), growth()])))
+    parts = {"memory": memory, "time": added_time, "growth": growth}
+    met = [parts[name]() for name in sys.argv[1:] or parts]
+    sys.exit(int(not all(met)))

@@ -214,6 +214,14 @@ def test_a_nested_step_does_not_end_the_optimizer_phase():
     assert (counter.report.op("aten::mul_").phase("optimizer").calls, counter.report.phase("forward").flops) == (1, 3)
 
 
+def test_a_step_from_a_gradient_hook_is_optimizer_work():
+    model = nn.Linear(4, 2, bias=False)
+    optimizer = torch.optim.SGD(model.parameters())
+    model.weight.register_post_accumulate_grad_hook(lambda weight: optimizer.step())
+
+    assert list(fw.count(model, torch.ones(1, 4), backward=True).phase("optimizer").by_op()) == ["aten::add_"]
+
+
 def test_a_failed_optimizer_step_ends_with_the_next_forward():
     model = nn.Linear(4, 2)
     optimizer = torch.optim.SparseAdam(model.parameters())

@@ -64,6 +64,13 @@ def test_bodies_are_counted_and_gradients_stay_right(name):
     torch.testing.assert_close(model.fc.weight.grad, expected_gradient)
 
 
+def test_a_batched_predicate_runs_both_branches():
+    weight = torch.ones(4, 4)
+    branching = torch.vmap(lambda x: torch.cond(x.sum() > 0, lambda x: x @ weight, lambda x: -x @ weight, (x,)))
+
+    assert fw.count(branching, torch.randn(3, 4)).macs == 2 * 3 * 16
+
+
 def test_an_exported_branch_is_counted():
     x = torch.randn(5, 4)
     exported = torch.export.export(nn.Sequential(Flow(FLOWS["cond"][0])), (x,))

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import flopwatch as fw
 from flopwatch.capture.watch import Watch
@@ -54,6 +55,8 @@ class Pair:
         (lambda a, b: Pair(a, b), True, "ab"),
         (lambda a, b: {"loss": None, "a": a, "b": b}, True, "ab"),
         (lambda a, b: {"loss": a.sum(), "logits": b}, True, "a"),
+        (lambda a, b: SimpleNamespace(logits=b), True, "b"),
+        (lambda a, b: {"loss": 0.0, "a": a}, True, "a"),
         (lambda a, b: SimpleNamespace(loss=a), True, "a"),
         (lambda a, b: namedtuple("Output", "loss logits")(a.sum(), b), True, "a"),
         (lambda a, b: (a, b), lambda output: output[1].mean(), "b"),
@@ -73,7 +76,7 @@ def test_grad_mode_follows_backward_alone():
 
     fw.count(model, A)
     with torch.inference_mode():
-        report = fw.count(model, A, backward=True)
+        report = fw.count(model, A.clone(), backward=True)
 
     assert (seen, report.macs) == ([False, True], 48)
 
@@ -110,6 +113,7 @@ def test_the_report_says_what_ran():
         (lambda: fw.count(nn.Linear(3, 4), A, backward=lambda y: 1.0), "as a tensor"),
         (lambda: fw.count(nn.Linear(3, 4), A, optimizer="adamv"), "Did you mean 'adam"),
         (lambda: fw.count(nn.Linear(3, 4), A, optimizer=torch.optim.Adam), "an optimizer instance"),
+        (lambda: fw.count(torch.nonzero, A.to("meta")), "weight_free=True"),
         (lambda: fw.Counter("model").__enter__(), "torch.nn.Module"),
     ],
 )
@@ -144,6 +148,22 @@ def test_calls_that_differ_only_in_a_number_are_kept_once():
 
     assert len(watch.recorder.calls) == 2
     assert watch.report().flops == 497 * 12
+
+
+def test_a_fake_mode_inside_a_counter():
+    model = nn.Linear(3, 4)
+
+    with fw.Counter(model) as counter:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            model(torch.ones(2, 3))
+        A.max(0)
+
+    assert (counter.report.macs, counter.report.op("aten::max").calls) == (24, 1)
+
+
+@pytest.mark.parametrize(("batch_first", "samples"), [(False, 2), (True, 5)])
+def test_samples_of_a_sequence_layer(batch_first, samples):
+    assert fw.count(nn.Sequential(nn.GRU(3, 4, batch_first=batch_first)), torch.ones(5, 2, 3)).run.samples == samples
 
 
 def test_an_expanded_input_is_read_once():

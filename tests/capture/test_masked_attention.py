@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -87,6 +88,13 @@ def test_products_around_checkpointed_unfused_attention_stay_dense(reentrant):
 
     assert (report.phase("forward").macs, report.phase("backward").macs) == (256 + 160, 256 + 320)
     assert report.phase("recompute").macs >= 256 + 80
+
+
+def test_a_causal_bias_that_is_made_in_the_run():
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, causal_lower_right(3, 5))
+
+    assert fw.count(attend, tensors(1, 1, 3, 5), attention="masked").macs == (3 + 4 + 5) * 16
 
 
 def test_grouped_queries_and_a_dense_counter_beside_a_masked_one():

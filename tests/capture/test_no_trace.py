@@ -2,10 +2,13 @@
 
 import copy
 import gc
+import operator
 import random
 import threading
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -138,6 +141,125 @@ def test_inputs_and_closed_over_leaves_stay_as_they_were():
     assert (x.tolist(), weight.grad) == ([[-1] * 4] * 2, None)
 
 
+def test_a_function_may_lend_a_module_other_weights_or_another_mode():
+    model, x = nn.Linear(4, 2), torch.randn(3, 4)
+    hidden = threading.local()  # Out of sight until it is called.
+    hidden.model = nn.Linear(4, 2)
+    before = [*model.parameters(), *hidden.model.parameters()]
+    lent = {name: torch.zeros_like(weight) for name, weight in model.named_parameters()}
+
+    def per_sample_gradients(x):
+        for module in (model, hidden.model):
+            module.eval()
+            torch.func.functional_call(module, lent, x)
+            gradient = torch.func.grad(lambda weights, x, m=module: torch.func.functional_call(m, weights, x).sum())
+            torch.func.vmap(gradient, (None, 0))(lent, x)
+            module.train()
+
+    fw.count(per_sample_gradients, x)
+
+    assert all(map(operator.is_, before, [*model.parameters(), *hidden.model.parameters()]))
+    assert model.training and hidden.model.training
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+        self.past, self.length, self.history, self.slots = torch.zeros(1, 4), 1, [], [torch.zeros(1, 4)]
+        self.register_buffer("last", torch.zeros(1, 4))
+
+    def forward(self, x, cache):
+        h = self.fc(x)
+        self.past, self.length = torch.cat([self.past, h]), self.length + 1
+        cache.keys = torch.cat([cache.keys, h])
+        self.history.append(h)
+        self.slots[0].add_(h)
+        self.last.copy_(h)
+        return self.fc(self.past).sum() + self.fc(cache.keys).sum() + self.last.sum() + self.slots[0].sum()
+
+
+@pytest.mark.parametrize("options", [{}, {"backward": True}, {"optimizer": "sgd"}])
+@pytest.mark.parametrize("measure", [fw.count, lambda *args, **options: fw.profile(*args, repeats=2, **options)])
+def test_caches_are_put_back_and_keep_no_graph(measure, options):
+    model, cache = Remembering(), SimpleNamespace(keys=torch.zeros(2, 4))
+    past, keys = model.past, cache.keys
+
+    reports = [measure(model, (torch.ones(1, 4), cache), **options) for _ in range(2)]
+
+    assert [report.phase("forward").macs for report in reports] == [(1 + 2 + 3) * 16] * 2
+    assert model.past is past and cache.keys is keys and (model.length, model.history) == (1, [])
+    assert [(tensor.any(), tensor.requires_grad) for tensor in (model.last, *model.slots)] == [(False, False)] * 2
+    model(torch.ones(1, 4), cache).backward()
+
+
+def test_plain_state_alone_is_left_as_the_model_set_it():
+    model = Fn(lambda m, x: m.shapes.append(tuple(x.shape)) or m.norm(x), norm=nn.BatchNorm1d(4), shapes=[])
+
+    fw.count(model, torch.randn(3, 4))
+
+    assert model.shapes == [(3, 4)]
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+def test_an_input_that_is_written_with_grad_stays_a_plain_leaf(is_view):
+    x = torch.ones(3, 4)[:2] if is_view else torch.ones(2, 4)
+
+    fw.count(Fn(lambda m, x: x.add_(m.fc(x.clone())), fc=nn.Linear(4, 4)), x, optimizer="sgd")
+
+    assert (x.requires_grad, x.sum()) == (False, 8)
+
+
+def test_parts_that_the_first_call_builds_are_counted_and_then_gone():
+    def forward(m, x):
+        if not hasattr(m, "fc"):
+            m.fc = nn.Linear(4, 2)
+            m.register_buffer("scale", torch.ones(1))
+        return m.fc(x) * m.scale
+
+    model = Fn(forward)
+    report = fw.count(model, torch.ones(1, 4))
+
+    assert (report.module("fc").macs, report.params, list(model.state_dict())) == (8, 10, [])
+    assert model(torch.ones(1, 4)).shape == (1, 2)
+
+
+def test_a_function_that_is_a_whole_step():
+    model = nn.Linear(4, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(1, 4)).sum().backward()
+    before = copy.deepcopy([(weight.data, weight.grad) for weight in model.parameters()])
+
+    @torch.enable_grad()
+    def step():
+        model(torch.ones(1, 4)).sum().backward()
+        optimizer.step()
+
+    assert fw.count(step).phase("optimizer").flops == fw.count(optimizer.step).flops > 0
+    assert not optimizer.state
+    torch.testing.assert_close([(weight.data, weight.grad) for weight in model.parameters()], before, rtol=0, atol=0)
+
+
+def test_statistics_that_no_called_module_holds():
+    norm, scripted, mean = nn.BatchNorm1d(4), torch.jit.script(nn.BatchNorm1d(4)), torch.zeros(4)
+    x = torch.randn(3, 4)
+
+    fw.count(lambda x: norm.forward(x), x)
+    fw.count(nn.functional.batch_norm, (x, mean, torch.ones(4)), {"training": True})
+
+    assert fw.count(scripted.forward, x).params == 8
+    assert not any(each.any() for each in (norm.running_mean, scripted.running_mean, mean))
+
+
+def test_buffers_that_cannot_be_compared():
+    model = nn.Identity()
+    model.register_buffer("packed", torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2))
+    model.register_buffer("unset", torch.tensor(torch.nan).expand(3))
+    model.register_buffer("sparse", torch.eye(2).to_sparse())
+
+    assert fw.count(model, torch.ones(1)).flops == 0
+
+
 def test_a_scripted_model_keeps_its_statistics():
     model = torch.jit.script(nn.Sequential(nn.BatchNorm1d(4)))
 
@@ -181,6 +303,16 @@ def test_another_threads_model_is_not_counted():
         mine(torch.ones(1, 4))
 
     assert (counter.report.macs, counter.report.params, list(counter.report.by_phase())) == (8, 10, ["forward"])
+
+
+def test_a_part_of_the_model_on_another_thread_is_noted():
+    def forward(m, x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(m.fc, x).result()
+
+    report = fw.count(Fn(forward, fc=nn.Linear(4, 2)), torch.ones(1, 4))
+
+    assert "another thread" in report.run.notes[0]
 
 
 def test_counters_on_two_threads_overlap():

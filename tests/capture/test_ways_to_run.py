@@ -206,6 +206,15 @@ def test_a_marked_graph_gives_the_same_result_and_leaves_no_trace(way):
     assert vars(model).get("forward") == forward
 
 
+def test_tied_weights_in_an_exported_file_count_once():
+    model, x, buffer = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.ones(1, 4), io.BytesIO()
+    model[1].weight = model[0].weight
+    torch.export.save(torch.export.export(model, (x,)), buffer)
+    buffer.seek(0)
+
+    assert fw.count(torch.export.load(buffer), x).params == 16 + 2 * 4
+
+
 def test_scripted_keyword_and_default_arguments():
     class Repeat(nn.Module):
         def __init__(self):
@@ -284,6 +293,7 @@ def test_static_quantization():
     prepared(x)
     quantized = quantization.convert(prepared)
 
+    assert fw.count(torch.jit.freeze(torch.jit.script(quantized)), x).params == 8 * 27 + 8 + 128 * 5 + 5
     for form in (quantized, torch.jit.script(quantized)):
         report = fw.count(form, x)
         check(report, {"1": 2 * 16 * 8 * 27, "3": 2 * 128 * 5})

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flopwatch as fw
-from tests.weight_free.small_models import causal, checkpointed, text, with_lora
+from tests.weight_free.small_models import FUSABLE, causal, checkpointed, text, with_lora
 
 VARIANTS = {"plain": lambda model: model, "checkpointed": checkpointed, "LoRA": with_lora}
 
@@ -26,7 +26,9 @@ def allocator_peak(model, inputs):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_peak_memory_of_a_training_step(name):
-    model = VARIANTS[name](causal("llama", hidden_size=64, intermediate_size=176, num_hidden_layers=3)).train()
+    model = VARIANTS[name](
+        causal("llama", hidden_size=64, intermediate_size=176, num_hidden_layers=3, **FUSABLE)
+    ).train()
     ids = text(batch=8, tokens=64)["input_ids"]
     inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
 

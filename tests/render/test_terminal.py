@@ -66,7 +66,7 @@ def test_totals_are_given_with_units_and_to_the_last_digit():
 
     assert cells(text, "MACs")[1:3] == ["31.0 GMACs", "31,000,000,000"]
     assert cells(text, "All FLOPs")[1:3] == ["62.0 GFLOPs", "62,000,030,400"]
-    assert cells(text, "Parameters")[2:] == ["9,000", "1.00 K tied, counted once"]
+    assert cells(text, "Parameters")[2:] == ["9,000", "without 1.00 K tied repeats"]
     assert cells(text, "Active")[2] == "3,000"
     assert cells(text, "KV cache")[1] == "512 MiB"
     assert cells(text, "backward")[1:5] == ["20.0 GMACs", "20,000,000,000", "40.0 GFLOPs", "64.5%"]

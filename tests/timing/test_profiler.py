@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import flopwatch as fw
-from flopwatch.capture import recorder
 from flopwatch.capture.memory.tracker import MemoryTracker
+from flopwatch.capture.recording import recorder
 from flopwatch.capture.timing import operators
 from flopwatch.report.records import OVERHEAD
 from tests.timing.simulated import SPEND, Net, SlowOptimizer, seconds_of, wait

@@ -13,6 +13,10 @@ SIZES = {
 }
 
 
+# Before torch 2.9 a CPU does not fuse attention with grouped queries, and so takes more memory than a GPU would.
+FUSABLE = {} if torch.__version__ >= "2.9" else {"num_key_value_heads": SIZES["num_attention_heads"]}
+
+
 def text(batch=2, tokens=12, padded=True):
     ids = torch.randint(3, 80, (batch, tokens), generator=torch.Generator().manual_seed(0))
     mask = torch.ones_like(ids)

@@ -32,7 +32,8 @@ def test_a_rank_counts_its_own_shard(mesh, device, weight_free):
 
     shard = 8 * 16 // RANKS
     assert report.macs == 3 * shard * (2 + 3)
-    assert report.memory.parameters == 2 * shard * 4
+    # In torch 2.8 a shard of rows is a view, which keeps the whole weight alive.
+    assert report.memory.parameters == (2 if torch.__version__ >= "2.9" else 1 + RANKS) * shard * 4
     assert report.memory.optimizer_state == 2 * (2 * shard * 4 + 4)
     assert all(weight.device.type == device and weight.grad is None for weight in model.parameters())
 

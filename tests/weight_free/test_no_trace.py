@@ -13,7 +13,7 @@ from torch import nn
 import flopwatch as fw
 from flopwatch.capture.weight_free import WeightFree
 from tests.capture.closed_forms import Fn
-from tests.weight_free.small_models import causal, text
+from tests.weight_free.small_models import FUSABLE, causal, text
 
 attend = nn.functional.scaled_dot_product_attention
 
@@ -81,7 +81,7 @@ def test_no_arithmetic_is_done_and_no_weight_is_copied():
 
 
 def test_a_cache_that_is_passed_in_is_put_back():
-    model, ids = causal("llama").eval(), text()["input_ids"]
+    model, ids = causal("llama", **FUSABLE).eval(), text()["input_ids"]
     with torch.no_grad():
         cache = model(ids).past_key_values
     inputs, keys = {"input_ids": ids[:, :1], "past_key_values": cache}, cache.layers[0].keys

@@ -212,3 +212,15 @@ def test_attention_is_fused_also_in_inference_mode():
 
         assert report.macs == 2 * 2 * 256 * 256 * 4
         assert report.peak_bytes < 2 * 256 * 256 * 4
+
+
+def test_a_refusal_that_the_model_catches_is_noted():
+    def forward(m, x):
+        try:
+            return int(m.fc(x).sum())
+        except Exception:
+            return 0
+
+    report = fw.count(Fn(forward, fc=nn.Linear(3, 4)), torch.ones(2, 3), weight_free=True)
+
+    assert "caught this error" in report.run.notes[0]

@@ -35,7 +35,7 @@ class Notes:
         return sorted(texts, key=lambda text: text.tone != "alert")
 
 
-def error_cell(error: Exception) -> str:
+def error_cell(error: BaseException) -> str:
     """In TritonBench's words, where it has some."""
     message = str(error)
     if "CUDA out of memory" in message:
@@ -45,7 +45,7 @@ def error_cell(error: Exception) -> str:
     return "not supported" if isinstance(error, NotImplementedError) else f"error: {type(error).__name__}"
 
 
-def described(error: Exception) -> str:
+def described(error: BaseException) -> str:
     """The message, and the last line of the user's own code that led to it."""
     message = " ".join(str(error).split()).rstrip(".")
     if len(message) > _LONGEST_MESSAGE:  # A compiler puts the cause last.

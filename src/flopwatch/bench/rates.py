@@ -13,8 +13,8 @@ from flopwatch.bench.implementation import Implementation
 from flopwatch.bench.metrics import BenchmarkOperatorMetrics
 from flopwatch.bench.notes import Notes, described
 from flopwatch.bench.work import Work, count_work
-from flopwatch.capture.describe import spec_of
 from flopwatch.capture.nesting import tensors_of
+from flopwatch.capture.recording.describe import spec_of
 from flopwatch.capture.run_facts import tf32_uses
 from flopwatch.errors import InputError
 from flopwatch.hardware import peak_for, resolve

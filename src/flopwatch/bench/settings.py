@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from flopwatch.capture.nesting import map_tensors
-from flopwatch.capture.state import SavedState
+from flopwatch.capture.stepping.randomness import keeping_random_state
 from flopwatch.errors import InputError, did_you_mean
 from flopwatch.hardware.local import accelerators
 
@@ -96,13 +96,9 @@ def placed(inputs: Any, device: str, precision: str) -> Any:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """The block draws the same numbers each time, and leaves the random state as it was."""
-    state = SavedState()
-    state.save_random_state()
-    try:
+    with keeping_random_state():
         torch.manual_seed(seed)
         yield
-    finally:
-        state.restore()
 
 
 @contextmanager

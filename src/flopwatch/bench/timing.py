@@ -51,14 +51,14 @@ class Timer:
         return ", ".join([*parts, "CUDA graphs"] if self.capture else parts)
 
     def latencies(
-        self, fns: Sequence[Implementation], on_error: Callable[[str, Exception], None]
+        self, fns: Sequence[Implementation], on_error: Callable[[str, BaseException], None]
     ) -> dict[str, Latency]:
         """An implementation that raises drops out, and the others go on."""
         entrants = []
         for fn in fns:
             try:
                 entrants.append(self._warmed_up(fn))
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 on_error(fn, error)
         order = random.Random(0)
 
@@ -67,7 +67,7 @@ class Timer:
             for entrant in order.sample(entrants, len(entrants)):
                 try:
                     turn = self._turn(entrant, self._calls_per_turn(entrant))
-                except Exception as error:
+                except (Exception, SystemExit) as error:
                     entrants.remove(entrant)
                     on_error(entrant.fn, error)
                 else:

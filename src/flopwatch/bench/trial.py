@@ -59,7 +59,7 @@ class Trial:
             if self._plan.backends[name].fwd_only and operator.mode.has_backward:
                 raise NotImplementedError("it is fwd_only")
             self.working[name] = bind(operator, name, self._plan.methods[name], operator.example_inputs)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._fail(name, error)
 
     def _drop_those_that_fail(self) -> None:
@@ -68,7 +68,7 @@ class Trial:
             try:
                 fn()
                 self._timer.clock.wait()
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self._fail(fn, error)
 
     def _compare(self, baseline: Implementation) -> None:
@@ -129,7 +129,7 @@ class Trial:
         """Whether one of them is asked for, and left to flopwatch."""
         return self._plan.wants(*(metric for metric in metrics if metric not in self._own))
 
-    def _fail(self, name: str, error: Exception) -> None:
+    def _fail(self, name: str, error: BaseException) -> None:
         self.working.pop(name, None)
         self.metrics[name] = BenchmarkOperatorMetrics(error_msg=error_cell(error))
         self._notes.add(f"{name} did not run.", described(error), alert=not isinstance(error, NotImplementedError))
@@ -138,6 +138,6 @@ class Trial:
     def _guarding(self, name: str, subject: str, *metrics: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self.metrics[name].metric_errors |= dict.fromkeys(filter(self._plan.wants, metrics), error_cell(error))
             self._notes.add(f"{subject} failed.", described(error), alert=True)

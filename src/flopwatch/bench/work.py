@@ -12,9 +12,9 @@ from torch import nn
 from flopwatch.bench.gradients import operands_of
 from flopwatch.bench.implementation import Implementation, bind
 from flopwatch.bench.settings import Mode
-from flopwatch.capture.describe import spec_of
 from flopwatch.capture.nesting import tensors_of
-from flopwatch.capture.recorder import muted
+from flopwatch.capture.recording.describe import spec_of
+from flopwatch.capture.recording.recorder import muted
 from flopwatch.capture.watch import Watch
 from flopwatch.report.records import Attention
 from flopwatch.report.report import Report

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,12 +12,16 @@ from torch.optim import Optimizer
 
 from flopwatch.capture import run_facts
 from flopwatch.capture.observation import Observation
-from flopwatch.capture.recorder import muted
-from flopwatch.capture.step import Backward, Step
+from flopwatch.capture.recording.recorder import muted
+from flopwatch.capture.stepping.step import Backward, Step
 from flopwatch.capture.watch import Watch, announce_uncounted
 from flopwatch.capture.weight_free import WeightFree, current_session
+from flopwatch.errors import InputError
 from flopwatch.report.records import Attention
 from flopwatch.report.report import Report
+
+_WANTS_VALUES = re.compile(r"cannot be called on meta tensors|copy out of meta tensor|meta_nonzero")
+_ON_META = "The model reads a tensor's values, which the meta device does not have. Count it with weight_free=True."
 
 
 def count(
@@ -52,7 +57,12 @@ def count(
         if weight_free or current_session() is not None:
             session = stack.enter_context(WeightFree(step.function, step.optimizer))
             step.args, step.kwargs = session.adopt((step.args, step.kwargs))
-        report = count_step(stack.enter_context(step), attention, memory)
+        try:
+            report = count_step(stack.enter_context(step), attention, memory)
+        except RuntimeError as error:
+            if current_session() is None and _WANTS_VALUES.search(str(error)):
+                raise InputError(_ON_META) from error
+            raise
     announce_uncounted(report, strict)
     return report
 
@@ -62,7 +72,7 @@ def count_step(step: Step, attention: Attention, memory: bool = False) -> Report
     if step.needs_warm_up:
         with muted(), Observation(watch_for(step, attention)):
             step()
-    step.state.clear_gradients()
+        step.state.rewind()
     with Observation(watch_for(step, attention), memory, step) as observation:
         step()
     return observation.report()
@@ -73,5 +83,5 @@ def watch_for(step: Step, attention: Attention) -> Watch:
     watch = Watch(step.module, attention)
     watch.run = run_facts.with_inputs(replace(watch.run, model=step.name), step.args, step.kwargs)
     watch.recorder.before_write = step.state.before_write
-    watch.inventory.on_stranger = step.state.save_module
+    watch.inventory.on_stranger = step.state.save_stranger
     return watch

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from flopwatch.capture.recorder import Recorder, active_recorders
+from flopwatch.capture.recording.recorder import Recorder, active_recorders
 from flopwatch.errors import InputError
 from flopwatch.report.cost import Cost
 from flopwatch.rules.call import Call

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from flopwatch.capture.experts import with_active_params
 from flopwatch.capture.memory.tracker import MemoryTracker
-from flopwatch.capture.step import Step
+from flopwatch.capture.stepping.step import Step
 from flopwatch.capture.watch import Watch
 from flopwatch.capture.weight_free import current_session
 from flopwatch.report.report import Report

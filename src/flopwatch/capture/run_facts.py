@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from flopwatch.capture.describe import spec_of
 from flopwatch.capture.nesting import tensors_of
+from flopwatch.capture.recording.describe import spec_of
 from flopwatch.report.records import Run
 
 _SHOWN_INPUTS = 6
@@ -41,12 +42,22 @@ def with_model(run: Run, model: nn.Module | None) -> Run:
     """The device of the weights wins over that of the inputs, which a model may move."""
     if model is None:
         return run
+    if _takes_time_first(model) and (shape := re.match(r"(?:\w+=)?\d+x(\d+)x\d+:", run.inputs)):
+        run = replace(run, samples=int(shape[1]))
     weight: torch.Tensor | None = next(model.parameters(), None)
     return replace(
         run,
         mode="train" if getattr(model, "training", False) else "eval",
         device=run.device if weight is None else str(weight.device),
     )
+
+
+def _takes_time_first(model: nn.Module) -> bool:
+    """PyTorch's sequence layers put the batch second by default. A model that starts with one is taken to do so too."""
+    first: nn.Module | None = model
+    while first is not None and not isinstance(first, nn.RNNBase | nn.MultiheadAttention):
+        first = next(first.children(), None)
+    return first is not None and not first.batch_first
 
 
 def tf32_uses() -> tuple[str, ...]:

@@ -12,14 +12,15 @@ import torch
 from torch import nn
 
 from flopwatch.capture import run_facts
-from flopwatch.capture.bypasses import watching_attention_calls, watching_bypasses
-from flopwatch.capture.graphs import GRAPH_MODULES, Graphs
-from flopwatch.capture.inventory import Inventory
-from flopwatch.capture.module_calls import Proceed, around_module_calls, following_optimizers
-from flopwatch.capture.position import Position
-from flopwatch.capture.recorder import Recorder
-from flopwatch.capture.rows import rows_of
-from flopwatch.capture.shared import Shared
+from flopwatch.capture.attribution.graphs import GRAPH_MODULES, Graphs
+from flopwatch.capture.attribution.inventory import Inventory
+from flopwatch.capture.attribution.module_calls import Proceed, around_module_calls, following_optimizers
+from flopwatch.capture.attribution.position import Position
+from flopwatch.capture.patching import Shared
+from flopwatch.capture.recording.bypasses import watching_attention_calls, watching_bypasses
+from flopwatch.capture.recording.recorder import Recorder
+from flopwatch.capture.recording.replay import LinearReplay
+from flopwatch.capture.recording.rows import rows_of
 from flopwatch.errors import InputError, UncountedError, UncountedWarning
 from flopwatch.report.records import Attention, Row, Run
 from flopwatch.report.report import Report
@@ -32,6 +33,7 @@ _bypasses = Shared(watching_bypasses)
 _attention_calls = Shared(watching_attention_calls)
 _COMPILED_BACKWARD = "its forward pass ran compiled, before counting began; run both passes inside the Counter"
 _OTHER_THREADS = "its replicas run on other threads; count the module inside it"
+_ELSEWHERE = "Part of the model also ran on another thread meanwhile. That work is not in this report."
 _SPECIAL_MODULES = (*GRAPH_MODULES, nn.DataParallel)
 
 
@@ -56,10 +58,12 @@ class Watch:
         self.position = Position(self.inventory)
         self.recorder = Recorder(self.position, attention)
         self.run = Run(attention=attention, tf32=run_facts.tf32_uses(), torch_version=str(torch.__version__))
+        self._linears = LinearReplay()
         self._graphs: Graphs | None = None
         self._stack = ExitStack()
 
     def __enter__(self) -> Watch:
+        self._thread = threading.get_ident()
         with ExitStack() as stack:
             stack.enter_context(eager)
             stack.enter_context(_bypasses)
@@ -91,13 +95,18 @@ class Watch:
 
     def _call_module(self, proceed: Proceed, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not is_active(self.recorder):
+            if threading.get_ident() != self._thread and id(module) in self.inventory.path_of:
+                self.run = replace(self.run, notes=tuple(dict.fromkeys((*self.run.notes, _ELSEWHERE))))
             return proceed(module, *args, **kwargs)
         if not self.position.depth:
             resync_modes()
+            self.recorder.accept_fake_mode()
             if not self.run.inputs:
                 self.run = run_facts.with_inputs(self.run, args, kwargs)
         self.position.enter(module)
         try:
+            if type(module) is nn.Linear and len(args) == 1 and not kwargs:
+                return self._linears.call(self.recorder, proceed, module, args[0])
             if not isinstance(module, _SPECIAL_MODULES):
                 return proceed(module, *args, **kwargs)
             if isinstance(module, nn.DataParallel):

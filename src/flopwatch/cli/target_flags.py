@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+from flopwatch.sources.hf.limits import check_early
 from flopwatch.sources.notation import parse_dtype, parse_input, parse_length, parse_setting
 
 TARGETS = """targets:
@@ -45,9 +46,11 @@ def model_options(options: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments that describe the model. Mistakes are refused here, before torch is imported."""
     for text in options.input:
         parse_input(text)
+    settings = dict(map(parse_setting, options.set))
+    check_early(options.target, settings)
     return {
         "inputs": options.input,
-        "settings": dict(map(parse_setting, options.set)),
+        "settings": settings,
         "batch": None if options.batch is None else parse_length(options.batch, "--batch"),
         "dtype": None if options.dtype is None else parse_dtype(options.dtype),
         "checkpointing": options.checkpointing,

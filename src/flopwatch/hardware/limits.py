@@ -31,6 +31,8 @@ class Limit(NamedTuple):
     """FLOPs in a dtype whose peak is not known. They add nothing to the least time."""
     uncounted_calls: int = 0
     communicated_bytes: int = 0
+    spare_seconds: float = 0.0
+    """By how much rows beat their bound. That makes up for no other row's loss."""
     seconds: float | None = None
     """The measured time, if there is one."""
 
@@ -46,7 +48,7 @@ class Limit(NamedTuple):
     @property
     def lost_seconds(self) -> float | None:
         """The time beyond the least. Data that stays in a cache can beat the bound, which loses nothing."""
-        return None if self.seconds is None else max(self.seconds - self.least_seconds, 0.0)
+        return None if self.seconds is None else max(self.seconds - self.least_seconds + self.spare_seconds, 0.0)
 
     @property
     def efficiency(self) -> float | None:
@@ -105,4 +107,6 @@ def row_limit(row: Row, run: Run, hardware: Hardware) -> Limit:
     moving = row.bytes / hardware.bandwidth
     times = (computing, 0.0) if computing > moving else (0.0, moving)
     uncounted = 0 if row.uncounted is None else row.calls
-    return Limit(row.flops, row.bytes, row.calls, *times, unrated, uncounted, row.communicated_bytes, row.seconds)
+    spare = 0.0 if row.seconds is None else max(sum(times) - row.seconds, 0.0)
+    counts = (unrated, uncounted, row.communicated_bytes)
+    return Limit(row.flops, row.bytes, row.calls, *times, *counts, spare, row.seconds)

@@ -12,6 +12,7 @@ from flopwatch.render import units
 from flopwatch.render.document import Fact
 from flopwatch.report.records import Hardware
 from flopwatch.report.report import Report
+from flopwatch.sources.notation import parse_count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,9 +39,11 @@ def fits(report: Report, hardware: Hardware | str) -> bool:
 
 
 def training_cost(
-    report: Report, tokens: int | float, *, mfu: float | None = None, hardware: Hardware | str | None = None
+    report: Report, tokens: int | float | str, *, mfu: float | None = None, hardware: Hardware | str | None = None
 ) -> TrainingCost:
     """Scale one training step to `tokens` tokens. With `mfu`, find the time on `hardware` or the report's own."""
+    if isinstance(tokens, str):
+        tokens = parse_count(tokens, "tokens")
     if not 1 <= tokens < float("inf"):
         raise InputError(f"tokens must be 1 or more, not {tokens!r}.")
     if mfu is not None and not 0 < mfu <= 1:

@@ -12,7 +12,7 @@ import torch
 
 from flopwatch.capture.count import count
 from flopwatch.capture.counter import Counter
-from flopwatch.capture.step import Step, module_of, split_arguments
+from flopwatch.capture.stepping.step import Step, module_of, split_arguments
 from flopwatch.capture.weight_free import WeightFree
 from flopwatch.errors import InputError
 from flopwatch.report.records import Attention

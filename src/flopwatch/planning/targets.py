@@ -53,6 +53,8 @@ def count_target(
         weight_free: By default true for library targets, and false for the user's own code and files.
         trust_remote_code: Run the Python code that an `hf:` config points to.
     """
+    if not isinstance(target, str):
+        raise InputError('A target is a name, such as "torchvision:resnet50". To count a module, use flopwatch.count.')
     trains = backward or checkpointing or optimizer is not None
     if stage is not None and stage not in _STAGES:
         raise InputError(f'stage must be "prefill", "decode" or None, not {stage!r}.')

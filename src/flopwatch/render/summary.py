@@ -164,4 +164,8 @@ def _tied_remark(report: Report) -> str:
     tied = sum(module.tied_params for module in report.modules)
     if not tied:
         return ""
-    return f"{units.count(tied)} tied, counted {'at their owner' if report.root else 'once'}"
+    return (
+        f"{units.count(tied)} tied, counted at their owner"
+        if report.root
+        else f"without {units.count(tied)} tied repeats"
+    )

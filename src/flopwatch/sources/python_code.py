@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from flopwatch.capture.step import split_arguments
+from flopwatch.capture.stepping.step import split_arguments
 from flopwatch.errors import InputError, did_you_mean
 from flopwatch.sources.given import target_from
 from flopwatch.sources.notation import unknown_setting

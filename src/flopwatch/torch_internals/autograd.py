@@ -62,3 +62,25 @@ def version_of(tensor: torch.Tensor) -> int | None:
 def set_version(tensor: torch.Tensor, version: int) -> None:
     """Keeps a backward that the user has pending valid, once the tensor's values are back."""
     torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def in_function_transform() -> bool:
+    """Inside `torch.func.grad`, `vmap` and the like, where tensors are wrappers that die with the transform."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def in_vmap() -> bool:
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    return any(level.key() == torch._C._functorch.TransformType.Vmap for level in levels)
+
+
+def cut_from_graph(tensor: torch.Tensor) -> None:
+    """Make a tensor that a run wrote with grad, or marked as needing it, a plain leaf again."""
+    if tensor.is_leaf:
+        tensor.requires_grad_(False)
+    elif tensor._base is None:
+        tensor.detach_()
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None

@@ -21,6 +21,7 @@ _push = torch._C._push_on_torch_dispatch_stack
 _pop = torch._C._pop_torch_dispatch_stack
 _set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
 _CONJUGATE, _NEGATIVE, _ZERO = DispatchKey.Conjugate, DispatchKey.Negative, DispatchKey.ZeroTensor
+_NEEDS_HIGHER_ORDER_RULES = not hasattr(TorchDispatchMode, "supports_higher_order_operators")  # Before torch 2.9.
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 _NESTED_COMPOSITE = DispatchKey.CompositeImplicitAutogradNestedTensor
 
@@ -38,6 +39,9 @@ class Mode(TorchDispatchMode):
         return False
 
     def __enter__(self: M) -> M:
+        if _NEEDS_HIGHER_ORDER_RULES:
+            for operator in torch._ops._higher_order_ops.values():
+                operator.python_key_table.setdefault(type(self), partial(_handle_higher_order, operator))
         _push(self)
         return self
 
@@ -50,9 +54,33 @@ class Mode(TorchDispatchMode):
             _push(mode)
 
 
+def _handle_higher_order(operator: Any, mode: Mode, /, *args: Any, **kwargs: Any) -> Any:
+    return mode.__torch_dispatch__(operator, (), args, kwargs)
+
+
 def active_modes(kind: type[M]) -> list[M]:
     """This thread's modes of one kind. A mode is not among them while its handler runs."""
     return [mode for index in range(_stack_size()) if isinstance(mode := _mode_at(index), kind)]
+
+
+def dispatch_state() -> tuple[int, int] | None:
+    """All that the thread adds to a call's dispatch. None under a second mode, autocast or a function transform."""
+    if (
+        _stack_size() != 1
+        or torch._C._len_torch_function_stack()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    ):
+        return None
+    return torch._C._dispatch_tls_local_include_set().raw_repr(), torch._C._dispatch_tls_local_exclude_set().raw_repr()
+
+
+def signature_of(tensor: Any) -> tuple[Any, ...] | None:
+    """All that a plain, dense tensor adds to a call's dispatch. None for anything else."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided or tensor.is_nested:
+        return None
+    return torch._C._dispatch_keys(tensor).raw_repr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
 
 
 def resync_modes() -> None:
@@ -117,7 +145,9 @@ class Operator:
         self.written = tuple(
             (position, argument.name)
             for position, argument in enumerate(arguments)
-            if argument.alias_info is not None and argument.alias_info.is_write
+            # Batch norm writes its statistics, though its schema does not say so.
+            if (argument.alias_info is not None and argument.alias_info.is_write)
+            or argument.name.startswith("running_")
         )
         self.operand_names = frozenset(
             argument.name for argument in arguments if "Tensor" in str(argument.type) or "number" in str(argument.type)

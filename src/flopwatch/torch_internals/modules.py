@@ -11,6 +11,9 @@ from torch import nn
 from flopwatch.report import paths
 
 _EXPORT_GUARDS = "_guards_fn"
+BOOKKEEPING = frozenset(vars(nn.Module()))
+"""The attributes that every module has."""
+_MANAGED = frozenset({"_local_tensor", "_is_flat_param", "_fsdp_flattened", "ds_id"})
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
@@ -44,9 +47,29 @@ def own_buffers(module: nn.Module) -> Any:
     return module._buffers
 
 
+def registries(module: nn.Module) -> tuple[Any, ...]:
+    """The dictionaries in which a forward pass may register something."""
+    return module._parameters, module._buffers, module._modules, module._forward_hooks, module._forward_pre_hooks
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    shared = nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+    )
+
+
+def script_owner(method: Any) -> nn.Module | None:
+    """The module of a TorchScript method, such as `scripted.forward`."""
+    return torch.jit._recursive.wrap_cpp_module(method.owner) if isinstance(method, torch.ScriptMethod) else None
+
+
 def is_managed(parameter: torch.Tensor) -> bool:
     """Sharding wrappers swap such a parameter and its data in and out, and keep their own record of which is in."""
-    return any(hasattr(parameter, mark) for mark in ("_local_tensor", "_is_flat_param", "_fsdp_flattened", "ds_id"))
+    return hasattr(type(parameter), "_local_tensor") or not _MANAGED.isdisjoint(vars(parameter))
 
 
 def packed_objects(module: nn.Module) -> Iterator[Any]:

@@ -11,6 +11,7 @@ import torch
 from flopwatch.report import paths
 from flopwatch.torch_internals.frozen_names import FrozenNames, hierarchy_of
 from flopwatch.torch_internals.marks import MARK, UNSEEN, InlinedModule
+from flopwatch.torch_internals.tensors import unpack
 
 # `optimize_for_inference` makes these nodes, which call oneDNN past the dispatcher.
 _BYPASSING = re.compile(r"prim::(mkldnn_|MKLDNN)|mkldnn_prepacked::")
@@ -34,7 +35,7 @@ def marked_forward(module: Any) -> tuple[Callable[..., Any], list[InlinedModule]
         ):
             return original(*args, **kwargs)  # For its error message.
         # From its second call the JIT would fuse and reorder operators.
-        with torch.jit.optimized_execution(False):
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             return function(compiled, *args, *(kwargs.get(each.name, each.default_value) for each in rest))
 
     return forward, dissolved
@@ -82,7 +83,8 @@ def _mark_frozen(graph: Any) -> list[InlinedModule]:
         for value in _constant_weights(node):
             if value.unique() not in seen_weights:
                 seen_weights.add(value.unique())
-                weights.append(value.toIValue())
+                constant = value.toIValue()
+                weights.append(unpack(constant) if isinstance(constant, torch.ScriptObject) else constant)
         with graph.insert_point_guard(node):
             _insert(graph, MARK, path, path != current and not paths.is_within(current, path))
             if _BYPASSING.match(kind):
@@ -96,7 +98,11 @@ def _constant_weights(node: Any) -> Iterator[Any]:
         if value.node().kind() == "prim::Constant":
             constant = value.toIValue()
             is_list = isinstance(constant, list) and constant and isinstance(constant[0], torch.Tensor)
-            if is_list or (isinstance(constant, torch.Tensor) and constant.ndim):
+            if (
+                is_list
+                or isinstance(constant, torch.ScriptObject)
+                or (isinstance(constant, torch.Tensor) and constant.ndim)
+            ):
                 yield value
 
 

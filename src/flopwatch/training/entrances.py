@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from flopwatch.capture.module_calls import Proceed
+from flopwatch.capture.attribution.module_calls import Proceed
 from flopwatch.capture.weight_free import WeightFree, current_session
 from flopwatch.torch_internals.autograd import NO_BACKWARD, current_backward_pass
 from flopwatch.torch_internals.modules import own_parameters, walk

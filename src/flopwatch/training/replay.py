@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from flopwatch.capture.module_calls import Proceed, around_module_calls
+from flopwatch.capture.attribution.module_calls import Proceed, around_module_calls
 from flopwatch.capture.nesting import map_tensors
 from flopwatch.capture.observation import Observation
-from flopwatch.capture.recorder import muted
+from flopwatch.capture.recording.recorder import muted
 from flopwatch.capture.watch import Watch
 from flopwatch.capture.weight_free import WeightFree
 from flopwatch.capture.weight_free.session import AUTOCAST

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from flopwatch.capture.describe import spec_of
+from flopwatch.capture.recording.describe import spec_of
 
 _DEPTH = 6
 _MANY_ITEMS = 64

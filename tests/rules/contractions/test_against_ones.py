@@ -139,6 +139,7 @@ def test_bilinear_is_two_contractions(batch, left, right, outputs):
 
 @given(batch=sizes, heads=sizes, group=st.integers(1, 2), queries=sizes, keys=sizes, width=depths)
 def test_fused_attention(batch, heads, group, queries, keys, width):
+    assume(group == 1 or torch.__version__ >= "2.9")  # Before, the CPU kernel has no grouped queries.
     q = ones(batch, heads * group, queries, width, requires_grad=True)
     k, v = (ones(batch, heads, keys, width, requires_grad=True) for _ in "kv")
     scores = q @ k.repeat_interleave(group, 1).mT

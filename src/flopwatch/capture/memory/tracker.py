@@ -15,8 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from flopwatch.capture.holders import held_tensors
 from flopwatch.capture.memory.ledger import Kind, Ledger
 from flopwatch.capture.nesting import tensors_of
-from flopwatch.capture.recorder import Args, Kwargs
-from flopwatch.capture.shared import Shared, replaced
+from flopwatch.capture.patching import Shared, replaced
+from flopwatch.capture.recording.recorder import Args, Kwargs
 from flopwatch.capture.watch import Watch
 from flopwatch.report.records import Memory
 from flopwatch.torch_internals import autograd
@@ -75,7 +75,7 @@ class MemoryTracker:
 
     def _execute(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         execute, ledger = self._their_execute, self.ledger
-        if fake_mode() is not self._fake_mode:
+        if fake_mode() is not self._fake_mode or operator.name.startswith("profiler::"):
             return operator.run(*args, **kwargs) if execute is None else execute(operator, args, kwargs)
         if self._members != len(self._watch.inventory.members):
             self._meet_members()

@@ -18,8 +18,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from flopwatch.capture.module_calls import Proceed, around_module_calls
-from flopwatch.capture.shared import replaced
+from flopwatch.capture.attribution.module_calls import Proceed, around_module_calls
+from flopwatch.capture.patching import replaced
 from flopwatch.capture.timing.modules import noticing_compiled_code
 from flopwatch.torch_internals.modules import own_parameters, packed_objects
 from flopwatch.torch_internals.timing import is_in_compiled_function, unseen_by_compiler

@@ -10,7 +10,7 @@ from weakref import WeakSet
 from torch import nn
 
 from flopwatch.capture import run_facts
-from flopwatch.capture.inventory import Inventory
+from flopwatch.capture.attribution.inventory import Inventory
 from flopwatch.capture.observation import Observation
 from flopwatch.capture.timing import fitting
 from flopwatch.capture.timing.clock import Clock, clock_of
@@ -160,7 +160,11 @@ class Measurement:
                 return _noted(counted, f"{differs}, so the times are the counted step's own.")
             counted = _noted(counted, f"{differs}, so its time is not that of the counted work.")
         between = units.seconds(self._seconds_between)
-        counted = _noted(counted, f"Data loading and all else between the two steps took {between}, and is left out.")
+        counted = _noted(
+            counted,
+            f"Data loading and all else between the two steps took {between}, and is left out. "
+            "So is any arithmetic there, such as a product ahead of the step's first module call.",
+        )
 
         places, operators = timer.seconds(), fitting.seconds_by_row(counted.rows)
         untimed = replace(counted, rows=tuple(row._replace(seconds=None) for row in counted.rows if row.op != OVERHEAD))

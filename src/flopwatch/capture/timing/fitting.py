@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from flopwatch.capture.position import Place
+from flopwatch.capture.attribution.position import Place
 from flopwatch.capture.timing.clock import Clock
 from flopwatch.capture.timing.operators import overhead_row
 from flopwatch.report import paths

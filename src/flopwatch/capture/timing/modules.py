@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from flopwatch.capture.inventory import Inventory
-from flopwatch.capture.module_calls import Proceed, around_module_calls, following_optimizers
-from flopwatch.capture.position import Place
-from flopwatch.capture.shared import replaced
+from flopwatch.capture.attribution.inventory import Inventory
+from flopwatch.capture.attribution.module_calls import Proceed, around_module_calls, following_optimizers
+from flopwatch.capture.attribution.position import Place
+from flopwatch.capture.patching import replaced
 from flopwatch.capture.timing.clock import Clock
 from flopwatch.capture.timing.places import TimedPosition, following_backward
 from flopwatch.capture.timing.stopwatch import Stopwatch

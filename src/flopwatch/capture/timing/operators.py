@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from flopwatch.capture.inventory import Inventory
-from flopwatch.capture.position import Place
-from flopwatch.capture.recorder import Args, Entry, Kwargs, Recorder
-from flopwatch.capture.rows import rows_of
+from flopwatch.capture.attribution.inventory import Inventory
+from flopwatch.capture.attribution.position import Place
+from flopwatch.capture.recording.recorder import Args, Entry, Kwargs, Recorder
+from flopwatch.capture.recording.rows import rows_of
 from flopwatch.capture.timing.clock import Clock
 from flopwatch.capture.timing.places import TimedPosition, following_backward
 from flopwatch.capture.timing.stopwatch import Lap, Stopwatch

@@ -10,9 +10,9 @@ from typing import TypeVar
 
 import torch
 
-from flopwatch.capture.inventory import Inventory
-from flopwatch.capture.position import Place
-from flopwatch.capture.step import Step
+from flopwatch.capture.attribution.inventory import Inventory
+from flopwatch.capture.attribution.position import Place
+from flopwatch.capture.stepping.step import Step
 from flopwatch.capture.timing import fitting
 from flopwatch.capture.timing.clock import EventClock, clock_for
 from flopwatch.capture.timing.modules import ModuleTimer, noticing_compiled_code
@@ -122,7 +122,7 @@ class Passes:
         return watch.inventory
 
     def _prepare(self) -> None:
-        self._step.state.clear_gradients()
+        self._step.state.rewind()
         self._rewind()
         self._clock.wait()
 

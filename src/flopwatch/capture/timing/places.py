@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import nn
 
-from flopwatch.capture.inventory import Inventory
-from flopwatch.capture.module_calls import Proceed
-from flopwatch.capture.position import Place, Position
-from flopwatch.capture.shared import Shared, replaced
+from flopwatch.capture.attribution.inventory import Inventory
+from flopwatch.capture.attribution.module_calls import Proceed
+from flopwatch.capture.attribution.position import Place, Position
+from flopwatch.capture.patching import Shared, replaced
 from flopwatch.capture.timing.stopwatch import Stopwatch
 from flopwatch.torch_internals.autograd import current_node
 from flopwatch.torch_internals.timing import BACKWARD_ENTRY, nodes_behind

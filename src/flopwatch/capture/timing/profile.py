@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from flopwatch.capture.count import count_step
 from flopwatch.capture.nesting import tensors_of
-from flopwatch.capture.step import Backward, Step
+from flopwatch.capture.stepping.step import Backward, Step
 from flopwatch.capture.timing.passes import Passes, RepeatedStep
 from flopwatch.capture.timing.rewind import Rewind
 from flopwatch.capture.watch import announce_uncounted

@@ -48,6 +48,8 @@ class Executor(Mode):
         self.models: list[nn.Module] = []
         """They give modules their names in errors."""
         self.saw_autocast = False
+        self.refusals: list[str] = []
+        """A run that ends well in spite of one has caught it."""
         self.progress = Progress()
         self._calls = 0
         self._plans: dict[Operator, Plan] = {}
@@ -84,19 +86,24 @@ class Executor(Mode):
                         pass
                     return self._run_on_twins(plan, operator, args, kwargs)
             except CannotKnowError as cause:
-                raise blamed(cause, self.models) from None
+                raise self._refusal(cause) from None
             except SparseError:
                 self.shadows.notes[SPARSE] = None
             except ForeignError:
                 pass
         return operator.run(*args, **kwargs)
 
+    def _refusal(self, cause: CannotKnowError) -> Exception:
+        error = blamed(cause, self.models)
+        self.refusals.append(str(error).splitlines()[0])
+        return error
+
     def read(self, tensor: torch.Tensor, reader: Callable[[torch.Tensor], Any], what: str) -> Any:
         """Give a real copy of any plain tensor to code that reads memory without an operator."""
         with hidden_from_modes(), torch.no_grad():
             twin = self.shadows.twin_of(tensor)
             if self.shadows.known(twin) is None:
-                raise blamed(needs_values(what), self.models)
+                raise self._refusal(needs_values(what))
             return reader(self.shadows.read(twin).clone())
 
     def _run_on_twins(self, plan: Plan, operator: Operator, args: Args, kwargs: Kwargs) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from flopwatch.capture.shared import replaced
+from flopwatch.capture.patching import replaced
 from flopwatch.capture.weight_free.blame import NeedsRealRunError
 from flopwatch.capture.weight_free.executor import Executor
 from flopwatch.capture.weight_free.layouts import CPU, META, mapped
@@ -77,6 +77,7 @@ def _format(executor: Executor, original: Function, tensor: torch.Tensor, form: 
     except NeedsRealRunError:
         if not tensor.is_floating_point():
             raise
+        executor.refusals.pop()
         return format(math.nan, form)
 
 

@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from flopwatch.capture.facts import Facts
+from flopwatch.capture.attribution.module_calls import Proceed, around_module_calls
 from flopwatch.capture.holders import held_tensors
-from flopwatch.capture.module_calls import Proceed, around_module_calls
 from flopwatch.capture.nesting import tensors_of
-from flopwatch.capture.recorder import active_recorders
-from flopwatch.capture.shared import Shared
-from flopwatch.capture.state import SavedState
+from flopwatch.capture.patching import Shared
+from flopwatch.capture.recording.facts import Facts
+from flopwatch.capture.recording.recorder import active_recorders
+from flopwatch.capture.stepping.randomness import keeping_random_state
 from flopwatch.capture.watch import Watch, eager
 from flopwatch.capture.weight_free import attention, choices
 from flopwatch.capture.weight_free.blame import explained, warn_the_user
@@ -168,6 +168,8 @@ class WeightFree:
     def annotate(self, report: Report) -> Report:
         """Say that the run was weight-free, and what it assumed."""
         notes = list(self.executor.shadows.notes)
+        if self.executor.refusals:
+            notes.append(f"The model caught this error, and may have run otherwise: {self.executor.refusals[0]}")
         if report.active_params < report.params:
             notes.append(choices.BALANCED)
         if self.executor.saw_autocast:
@@ -190,9 +192,7 @@ class WeightFree:
                 container[key] = Layout.of(tensor).on(copies[storage_key(tensor)])
 
     def _start(self, stack: ExitStack) -> None:
-        state = SavedState()
-        state.save_random_state()
-        stack.callback(state.restore)
+        stack.enter_context(keeping_random_state())
         stack.callback(self._finish)
         self.executor.saw_autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
         stack.enter_context(self.executor.progress)

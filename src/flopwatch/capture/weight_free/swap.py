@@ -6,9 +6,8 @@ import functools
 import inspect
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Iterator
 from contextlib import ExitStack
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -17,7 +16,16 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 
-from flopwatch.capture.holders import may_hold_tensors
+from flopwatch.capture.holders import (
+    ATOMS,
+    MAX_ITEMS,
+    content_of,
+    contents_of,
+    globals_used_by,
+    items_of,
+    may_hold_tensors,
+    refill,
+)
 from flopwatch.capture.weight_free.blame import NeedsRealRunError
 from flopwatch.capture.weight_free.layouts import META
 from flopwatch.capture.weight_free.shadows import Shadows
@@ -26,9 +34,6 @@ from flopwatch.torch_internals.modules import own_buffers, own_parameters
 
 _DEPTH = 5
 """How far beneath a module or an argument a cache is looked for."""
-_MAX_ITEMS = 100_000
-"""A longer container is a vocabulary or a data set."""
-_ATOMS = frozenset({int, float, bool, str, type(None), FunctionType, torch.dtype, torch.device})
 _BARE = frozenset({dict, OrderedDict, set, list})
 
 
@@ -61,11 +66,11 @@ class Swap:
         elif not depth:
             pass
         elif isinstance(value, tuple):
-            items = [item if type(item) in _ATOMS else self.visit(item, depth - 1) for item in value]
+            items = [item if type(item) in ATOMS else self.visit(item, depth - 1) for item in value]
             if any(new is not old for new, old in zip(items, value, strict=True)):
                 return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
         elif isinstance(value, dict | list | set | deque):
-            if len(value) <= _MAX_ITEMS:
+            if len(value) <= MAX_ITEMS:
                 self._visit_container(value, depth - 1)
         elif may_hold_tensors(value):
             self.seen[id(value)] = value
@@ -83,13 +88,12 @@ class Swap:
             self.visit(function)
         elif depth:
             for cell in function.__closure__ or ():
-                if (twin := self._referred_to(_content(cell), depth)) is not None:
+                if (twin := self._referred_to(content_of(cell), depth)) is not None:
                     self._undo.callback(setattr, cell, "cell_contents", cell.cell_contents)
                     cell.cell_contents = twin
             names = function.__globals__
-            for name in names.keys() & set(_names_in(function.__code__)):
-                is_sibling = getattr(names[name], "__globals__", names) is names
-                if is_sibling and (twin := self._referred_to(names[name], depth)) is not None:
+            for name in globals_used_by(function):
+                if (twin := self._referred_to(names[name], depth)) is not None:
                     self._undo.callback(names.__setitem__, name, names[name])
                     names[name] = twin
 
@@ -97,9 +101,9 @@ class Swap:
         for container in filter(None, self._empty):
             container.clear()
         for container, saved in reversed(self._filled):
-            now = _contents(container)
+            now = contents_of(container)
             if len(now) != len(saved) or any(map(operator.is_not, now, saved)):
-                _refill(container, saved)
+                refill(container, saved)
         self._undo.close()
         self.__init__(self._shadows)  # type: ignore[misc]
 
@@ -110,7 +114,7 @@ class Swap:
         if isinstance(value, nn.Module | Optimizer | FunctionType | functools.partial) or inspect.ismethod(value):
             self.visit_callable(value, depth - 1)
         else:
-            for item in _items_of(value):
+            for item in items_of(value):
                 if isinstance(item, nn.Module | Optimizer):
                     self.visit(item)
         return None
@@ -150,18 +154,18 @@ class Swap:
         counts = (state.get("step") for state in optimizer.state.values())
         self._twins.update({id(count): (count, count) for count in counts if isinstance(count, torch.Tensor)})
         self._visit_container(vars(optimizer), _DEPTH)
-        _refill(optimizer.state, [self.visit(item) for item in _contents(optimizer.state)])
+        refill(optimizer.state, [self.visit(item) for item in contents_of(optimizer.state)])
 
     def _visit_container(self, container: Any, depth: int) -> None:
         self.seen[id(container)] = container
-        self._filled.append((container, _contents(container)))
+        self._filled.append((container, contents_of(container)))
         if isinstance(container, set):
             return
         for key, item in list(container.items() if isinstance(container, dict) else enumerate(container)):
             kind = type(item)
             if kind in _BARE and not item:
                 self._empty.append(item)
-            elif kind not in _ATOMS and (new := self.visit(item, depth)) is not item:
+            elif kind not in ATOMS and (new := self.visit(item, depth)) is not item:
                 container[key] = new
 
     def _twin(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -186,38 +190,3 @@ class Swap:
             return tensor  # type: ignore[no-any-return]
         twin = meta.rewrapped(tensor, self._twin)
         return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin
-
-
-def _items_of(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return list(value)
-    return list(value.values() if isinstance(value, dict) else vars(value).values() if may_hold_tensors(value) else ())
-
-
-def _contents(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
-
-
-def _refill(container: Any, contents: list[Any]) -> None:
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in zip(contents, contents[len(contents) // 2 :], strict=False):
-            container[key] = value
-    elif isinstance(container, set):
-        container.update(contents)
-    else:
-        container.extend(contents)
-
-
-def _content(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # Not assigned yet.
-        return None
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)

@@ -8,7 +8,7 @@ from textwrap import indent
 
 from torch import nn
 
-from flopwatch.capture.inventory import Inventory
+from flopwatch.capture.attribution.inventory import Inventory
 from flopwatch.errors import InputError
 from flopwatch.report import paths
 

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from flopwatch.capture.attribution.module_calls import Listener, Proceed, around_module_calls
 from flopwatch.capture.count import watch_for
-from flopwatch.capture.describe import plain
-from flopwatch.capture.module_calls import Listener, Proceed, around_module_calls
 from flopwatch.capture.observation import Observation
-from flopwatch.capture.recorder import Args, Entry, Kwargs
-from flopwatch.capture.shared import replaced
-from flopwatch.capture.step import Step
+from flopwatch.capture.patching import replaced
+from flopwatch.capture.recording.describe import plain
+from flopwatch.capture.recording.recorder import Args, Entry, Kwargs
+from flopwatch.capture.stepping.step import Step
 from flopwatch.capture.watch import Watch
 from flopwatch.compat.common.modules import module_finder
 from flopwatch.report.report import Report

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from flopwatch.capture.module_calls import Proceed, around_module_calls
+from flopwatch.capture.attribution.module_calls import Proceed, around_module_calls
 from flopwatch.capture.timing.clock import clock_of
 from flopwatch.capture.timing.operators import TimedWatch
 from flopwatch.compat.common.modules import module_finder

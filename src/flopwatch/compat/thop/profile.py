@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from flopwatch.capture.inventory import Inventory
-from flopwatch.capture.module_calls import Proceed
-from flopwatch.capture.recorder import muted
+from flopwatch.capture.attribution.inventory import Inventory
+from flopwatch.capture.attribution.module_calls import Proceed
+from flopwatch.capture.recording.recorder import muted
 from flopwatch.capture.watch import announce_uncounted
 from flopwatch.compat.common.modules import evaluating, module_finder, require_module
 from flopwatch.compat.common.nodes import Recording, record

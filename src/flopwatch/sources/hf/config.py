@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Iterator, Mapping
 from itertools import cycle, islice
 from typing import Any
@@ -13,12 +12,9 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from flopwatch.errors import InputError, did_you_mean
 from flopwatch.sources.failures import summary_of
+from flopwatch.sources.hf.limits import LAYERS, check_sizes
 from flopwatch.sources.notation import unknown_setting
 
-# Each of these makes Python objects, which the meta device does not make free.
-_LAYERS = re.compile(r"(^|_)(layers?|depths?|blocks)$")
-_LIMITS = ((_LAYERS, 10_000), (re.compile(r"(^|_)experts$"), 100_000), (re.compile(r"^num_labels$"), 1_000_000))
-_SIZE = re.compile(r"^(hidden|vocab|intermediate)_size$|^num_(hidden_layers|attention_heads)$|^n_(layer|embd|head)$")
 _LOAD_OPTIONS = ("architectures", "attn_implementation", "experts_implementation", "num_labels", "dtype")
 
 
@@ -29,7 +25,7 @@ def make_config(name: str, origin: str, fields: dict[str, Any], settings: Mappin
         # Settings go into the fields, not onto a finished config, so that derived sizes follow them.
         for key, value in settings.items():
             _apply(fields, config_class, key, value, name)
-        _check_sizes(name, fields)
+        check_sizes(name, fields)
         return config_class.from_dict(fields, name_or_path=origin)
     except InputError:
         raise
@@ -78,21 +74,6 @@ def _config_class(name: str, origin: str, fields: dict[str, Any], trusted: bool)
     )
 
 
-def _check_sizes(name: str, fields: dict[str, Any]) -> None:
-    for key, value in fields.items():
-        if isinstance(value, dict):
-            _check_sizes(name, value)
-        sizes = value if isinstance(value, list) and "depth" in key else [value]
-        for size in (size for size in sizes if isinstance(size, int | float)):
-            if _SIZE.search(key) and size < 1:
-                raise InputError(f"{name} has {key} = {size}, which must be 1 or more. Change it with --set {key}=N.")
-            for pattern, limit in _LIMITS:
-                if pattern.search(key) and size > limit:
-                    raise InputError(
-                        f"{name} has {key} = {size:,}, past the limit of {limit:,}. Lower it with --set {key}=N."
-                    )
-
-
 def _apply(fields: dict[str, Any], config_class: Any, key: str, value: Any, name: str) -> None:
     """Set one field. A dotted key reaches into a nested config or dictionary."""
     head, _, rest = key.partition(".")
@@ -113,8 +94,8 @@ def _apply(fields: dict[str, Any], config_class: Any, key: str, value: Any, name
         else:
             inner[rest] = value
         return
-    _check_sizes(name, {head: value})
-    if _LAYERS.search(head) and isinstance(value, int):
+    check_sizes(name, {head: value})
+    if LAYERS.search(head) and isinstance(value, int):
         _fit_per_layer_lists(fields, fields.get(head), value)
     for alias in [alias for alias, real in aliases.items() if real == head]:
         fields.pop(alias, None)

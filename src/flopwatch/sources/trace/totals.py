@@ -75,7 +75,7 @@ class Totals:
     def _hardware(self, properties: Any) -> tuple[Hardware | None, str]:
         """A machine's GPUs are listed even where none was used, so the kernels say which count."""
         if not self._devices:
-            return None, "No GPU work was recorded. For a roofline, name the machine's hardware (--hardware)."
+            return None, "No GPU work was recorded, so the trace names no hardware; a roofline needs --hardware."
         listed = [each for each in properties if isinstance(each, dict)] if isinstance(properties, list) else []
         used = [each for each in listed if each.get("id") in list(self._devices)] or listed
         names = sorted({str(each["name"]) for each in used if each.get("name")})
@@ -83,7 +83,7 @@ class Totals:
         note = f"Recorded on {' and '.join(names) or 'a device that the trace does not name'}."
         if len(self._devices) > 1:
             note += f" The work and the times of {len(self._devices)} devices are added up."
-        return hardware, note if hardware else f"{note} For a roofline, name the hardware (--hardware)."
+        return hardware, note if hardware else f"{note} Its peaks are not known; a roofline needs --hardware."
 
 
 def _earlier_note(kernels: int) -> str:

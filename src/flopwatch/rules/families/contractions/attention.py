@@ -92,7 +92,8 @@ def _pairs(call: Call, kernel: Kernel) -> int:
     """Over all batch entries and heads."""
     if "allowed_pairs" in call.facts:
         return int(call.facts["allowed_pairs"])
-    query, key = call.args[kernel.query : kernel.query + 2]
+    query: TensorSpec = call.args[kernel.query]
+    key: TensorSpec = call.args[kernel.query + 1]
     band = _band(call, kernel) if call.facts.get("masked") else EVERYTHING
     if query.pieces:
         pieces = zip(query.pieces, key.pieces, strict=True)

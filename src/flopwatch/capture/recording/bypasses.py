@@ -11,14 +11,16 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.attention.bias import CausalBias
 
-from flopwatch.capture.describe import plain
-from flopwatch.capture.recorder import active_recorders, attention_call, muted
-from flopwatch.capture.shared import replaced
-from flopwatch.capture.unfused_attention import ATTENTION
+from flopwatch.capture.patching import replaced
+from flopwatch.capture.recording.describe import plain
+from flopwatch.capture.recording.recorder import active_recorders, attention_call, muted
+from flopwatch.capture.recording.unfused_attention import ATTENTION
 from flopwatch.rules.call import Call
+from flopwatch.torch_internals.autograd import in_vmap
 from flopwatch.torch_internals.control_flow import IN_PYTHON
-from flopwatch.torch_internals.dispatch import overriding_autograd, resync_modes
+from flopwatch.torch_internals.dispatch import overriding_autograd, resync_modes, without_modes
 
 Method = Callable[..., Any]
 
@@ -30,6 +32,7 @@ def watching_bypasses() -> Iterator[None]:
         for operator_class, in_python in IN_PYTHON.items():
             stack.enter_context(replaced(operator_class, "__call__", partial(_as_python, in_python)))
         stack.enter_context(replaced(torch.inference_mode, "__exit__", _resyncing))
+        stack.enter_context(replaced(CausalBias, "__new__", _outside_modes))
         for launcher, method in _triton_launchers():
             stack.enter_context(replaced(launcher, method, _recording_launches))
         yield
@@ -49,9 +52,21 @@ def watching_attention_calls() -> Iterator[None]:
 
 def _as_python(in_python: Method, as_operator: Method) -> Method:
     def __call__(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return in_python(*args, **kwargs) if active_recorders() else as_operator(operator, *args, **kwargs)
+        # Python cannot branch on a batched predicate. The operator's batching rule takes the batch apart first.
+        is_watched = active_recorders() and not in_vmap()
+        return in_python(*args, **kwargs) if is_watched else as_operator(operator, *args, **kwargs)
 
     return __call__
+
+
+def _outside_modes(new: Method) -> Any:
+    """A tensor subclass cannot be made by its constructor under a mode, and `causal_lower_right` does just that."""
+
+    def __new__(*args: Any, **kwargs: Any) -> Any:
+        with without_modes():
+            return new(*args, **kwargs)
+
+    return staticmethod(__new__)
 
 
 def _resyncing(leave: Method) -> Method:

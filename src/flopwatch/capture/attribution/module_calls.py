@@ -10,8 +10,8 @@ from typing import Any, Protocol
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from flopwatch.capture.position import Position
-from flopwatch.capture.shared import Shared, replaced
+from flopwatch.capture.attribution.position import Position
+from flopwatch.capture.patching import Shared, replaced
 
 Proceed = Callable[..., Any]
 

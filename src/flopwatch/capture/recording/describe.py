@@ -58,13 +58,13 @@ def blurred(operator: Operator, call: Call) -> Hashable:
     return operator, arguments, _blur(call.outputs, True), tuple(call.facts.items())
 
 
-def _blur(value: Any, is_operand: bool) -> Hashable:
+def _blur(value: Any, is_operand: bool) -> Any:
     kind = type(value)
     if kind is tuple:
         return tuple(_blur(item, is_operand) for item in value)
     if kind in (float, complex) or (kind is int and is_operand):
         return value if value in _SPECIAL_NUMBERS else kind
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def plain(value: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from flopwatch.capture import masks
+from flopwatch.capture.recording import masks
 from flopwatch.report.cost import Cost
 from flopwatch.report.records import Attention
 from flopwatch.rules.families.contractions.attention import BACKWARD_KERNELS, FORWARD_KERNELS, Kernel

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor, strided
 
-from flopwatch.capture import facts
-from flopwatch.capture.describe import blurred, call_of, extend_key
-from flopwatch.capture.position import Place, Position
-from flopwatch.capture.unfused_attention import ATTENTION, PRODUCTS, UnfusedAttention
+from flopwatch.capture.attribution.position import Place, Position
+from flopwatch.capture.recording import facts
+from flopwatch.capture.recording.describe import blurred, call_of, extend_key
+from flopwatch.capture.recording.unfused_attention import ATTENTION, PRODUCTS, UnfusedAttention
 from flopwatch.report.records import Attention
 from flopwatch.rules import table
 from flopwatch.rules.call import Call
@@ -46,7 +46,7 @@ class _Plan:
         self.is_work = not operator.name.startswith(_NOT_WORK)
         self.is_builtin = rule is not None and rule.is_builtin
         self.is_product = operator.name in facts.SPARSE_PRODUCTS
-        self.may_decompose = operator.is_composite and (rule is None or rule.is_builtin) and self.is_work
+        self.may_decompose = operator.is_composite and self.is_work
         self.find_facts = facts.finder_for(operator, rule, recorder.attention) if self.is_work else None
         if recorder.attention == "masked" and operator.name in PRODUCTS:
             self.find_facts = recorder.unfused_attention.facts_of_product
@@ -95,13 +95,12 @@ class Recorder(Mode):
                 return self.decompose(operator, args, kwargs)
         if plan.view is None:
             honour_lazy_values()
-        if operator.written and self.before_write is not None and fake_mode() is self._fake_mode:
+        if operator.written and self.before_write is not None and not self._is_inferring_shapes():
             self.before_write(operator, args, kwargs)
 
         result = operator.run(*args, **kwargs) if self.execute is None else self.execute(operator, args, kwargs)
 
-        # Under a new fake mode torch is only working out shapes, as DTensor does on its first call.
-        if self.muted or not plan.is_work or (type(result) is not Tensor and fake_mode() is not self._fake_mode):
+        if self.muted or not plan.is_work or (type(result) is not Tensor and self._is_inferring_shapes()):
             return result
         index = plan.view
         if index is None:
@@ -111,6 +110,10 @@ class Recorder(Mode):
         if self.after_call is not None:
             self.after_call(entry, args, kwargs, result)
         return result
+
+    def accept_fake_mode(self) -> None:
+        """The fake mode that is active now is the user's, and what runs under it is work."""
+        self._fake_mode = fake_mode()
 
     def add(self, call: Call) -> int:
         self.calls.append(call)
@@ -125,6 +128,10 @@ class Recorder(Mode):
         self.tally[entry] = self.tally.get(entry, 0) + 1
         if self.after_call is not None:
             self.after_call(entry, (), {}, None)
+
+    def _is_inferring_shapes(self) -> bool:
+        """Under a fake mode of its own, as DTensor does on its first call."""
+        return fake_mode() not in (None, self._fake_mode)
 
     def _index_of(self, plan: _Plan, args: Args, kwargs: Kwargs, result: Any) -> int:
         try:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from flopwatch.capture.inventory import Inventory
-from flopwatch.capture.recorder import Entry, Recorder
+from flopwatch.capture.attribution.inventory import Inventory
+from flopwatch.capture.recording.recorder import Entry, Recorder
 from flopwatch.report.records import Row
 from flopwatch.rules.pricing import price
 

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from flopwatch.capture.holders import held_tensors, modules_behind
 from flopwatch.capture.nesting import map_tensors, tensors_of
-from flopwatch.capture.state import SavedState
+from flopwatch.capture.stepping.randomness import keeping_random_state
+from flopwatch.capture.stepping.state import SavedState
 from flopwatch.errors import InputError, did_you_mean
-from flopwatch.torch_internals.modules import own_buffers, own_parameters
+from flopwatch.torch_internals.autograd import is_view
+from flopwatch.torch_internals.dispatch import without_modes
+from flopwatch.torch_internals.modules import script_owner
 
 Backward = bool | Callable[[Any], torch.Tensor]
 
@@ -37,9 +43,13 @@ class Step:
             raise InputError(f"The model must be a module or a function, not {model!r:.80}. Pass an instance.")
         self.function = model
         self.module = module_of(model)
-        self.args, self.kwargs = map_tensors(_cut_from_graph, split_arguments(args, kwargs))
         self.trains = bool(backward) or optimizer is not None
-        self.state = SavedState()
+        self.args, self.kwargs = split_arguments(args, kwargs)
+        if self.trains:
+            self.args, self.kwargs = _for_backward((self.args, self.kwargs))
+        # A function may be a whole step of its own, or an optimizer's, which needs the gradients that are there.
+        self.state = SavedState(keeps_gradients=self.module is None and not self.trains)
+        self._stack = ExitStack()
         self.optimizer = None if isinstance(optimizer, str) else optimizer
         self._optimizer_class = _optimizer_named(optimizer) if isinstance(optimizer, str) else None
         self._loss_of = backward if callable(backward) else _default_loss
@@ -54,36 +64,36 @@ class Step:
         return "" if self.function is self.module else getattr(self.function, "__qualname__", "").rpartition(">.")[2]
 
     @property
-    def is_lazy(self) -> bool:
-        """Lazy modules make their weights in their first call."""
-        return any(
-            isinstance(module, nn.modules.lazy.LazyModuleMixin)
-            and any(map(is_lazy, [*own_parameters(module).values(), *own_buffers(module).values()]))
-            for module in self.state.modules
-        )
-
-    @property
     def needs_warm_up(self) -> bool:
         """The first run makes weights or optimizer state, and so is unlike the later ones."""
-        if self.optimizer is None:
-            return self._optimizer_class is not None or self.is_lazy
-        return not self.optimizer.state or self.is_lazy
+        lacks_state = self._optimizer_class is not None if self.optimizer is None else not self.optimizer.state
+        return lacks_state or self.state.has_lazy_modules
 
     def __enter__(self) -> Step:
-        try:
-            self.state.save_random_state()
-            self.state.save_inputs(tensors_of((self.args, self.kwargs)))
-            if self.module is not None:
-                self.state.save_module(self.module)
+        thread = threading.get_ident()
+
+        def before_optimizer_step(optimizer: Optimizer, *_: Any) -> None:
+            if threading.get_ident() == thread:
+                self.state.save_optimizer(optimizer)
+
+        with ExitStack() as stack:
+            stack.enter_context(keeping_random_state())
+            # Casts cached without grad would cut the weights out of the user's next step in the same autocast block.
+            torch.clear_autocast_cache()
+            stack.callback(torch.clear_autocast_cache)
+            stack.callback(self.state.restore)
+            self.state.save(
+                (self.args, self.kwargs), modules_behind(self.function if self.module is None else self.module)
+            )
             if self.optimizer is not None:
+                self.state.save_gradients(weight for group in self.optimizer.param_groups for weight in group["params"])
                 self.state.save_optimizer(self.optimizer)
-        except BaseException:
-            self.state.restore()
-            raise
+            stack.enter_context(register_optimizer_step_pre_hook(before_optimizer_step))
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.state.restore()
+        self._stack.close()
 
     def __call__(self) -> None:
         if self._takes_closure():
@@ -135,19 +145,18 @@ class Step:
         return issubclass(kind, torch.optim.LBFGS)
 
     def _make_optimizer(self, kind: type[Optimizer]) -> Optimizer:
-        trainable = [parameter for parameter in self.state.parameters if parameter.requires_grad]
+        trainable = list(dict.fromkeys(weight for weight in self.state.parameters if weight.requires_grad))
         if not trainable:
             raise InputError("The optimizer has no parameter to update. Pass a module with trainable parameters.")
         try:
             optimizer = kind(trainable)  # type: ignore[call-arg]
         except ValueError as error:
             raise InputError(f"{kind.__name__} refuses this model: {error}. Pass an optimizer instance.") from None
-        self.state.save_optimizer(optimizer)
         return optimizer
 
 
 _NOTHING_TO_DIFFERENTIATE = (
-    "backward has nothing to differentiate: no floating-point output requires a gradient. Unfreeze a parameter, "
+    "backward has nothing to differentiate: no output was found that requires a gradient. Unfreeze a parameter, "
     "give an input requires_grad=True, or pass backward= a function that maps the output to the loss."
 )
 
@@ -169,12 +178,22 @@ def module_of(function: Any) -> nn.Module | None:
     while isinstance(function, functools.partial):
         function = function.func
     owner = function.__self__ if inspect.ismethod(function) else function
-    return owner if isinstance(owner, nn.Module) else None
+    return owner if isinstance(owner, nn.Module) else script_owner(function)
 
 
-def _cut_from_graph(tensor: torch.Tensor) -> torch.Tensor:
-    """Backward must not run on into, and free, a graph that the user built before."""
-    return tensor if tensor.is_leaf else tensor.detach().requires_grad_()
+def _for_backward(arguments: Any) -> Any:
+    """Backward must not run on into a graph that the user built before, nor leave one on a view of theirs."""
+
+    @functools.cache  # The same tensor twice stays the same tensor, which attention layers look for.
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_inference():
+            return tensor.clone()
+        if tensor.is_leaf and (tensor.requires_grad or not is_view(tensor)):
+            return tensor
+        return tensor.detach().requires_grad_(tensor.requires_grad)
+
+    with without_modes(), torch.inference_mode(False):
+        return map_tensors(stand_in, arguments)
 
 
 def _optimizer_named(name: str) -> type[Optimizer]:
@@ -191,7 +210,8 @@ def _optimizer_named(name: str) -> type[Optimizer]:
 
 def _default_loss(output: Any) -> torch.Tensor:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    terms = [_total(tensor) for tensor in tensors_of(output if loss is None else loss) if tensor.requires_grad]
+    tensors = list(tensors_of(loss)) or list(tensors_of(output)) or [box[key] for box, key in held_tensors(output)]
+    terms = [_total(tensor) for tensor in tensors if tensor.requires_grad]
     if not terms:
         raise InputError(_NOTHING_TO_DIFFERENTIATE)
     return functools.reduce(torch.add, terms)

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from flopwatch.capture import masks
-from flopwatch.capture.facts import UNREADABLE_MASK, Args, Facts, Kwargs, if_readable
+from flopwatch.capture.recording import masks
+from flopwatch.capture.recording.facts import UNREADABLE_MASK, Args, Facts, Kwargs, if_readable
 from flopwatch.rules.families.contractions.pairs import CAUSAL
 from flopwatch.torch_internals import autograd
 from flopwatch.torch_internals.dispatch import Operator, operator_of

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from flopwatch.capture.nesting import tensors_of
+from flopwatch.capture.stepping.values import storage_address
 from flopwatch.report import paths
 from flopwatch.report.records import ModuleRecord
 from flopwatch.torch_internals import modules as internals
@@ -29,6 +30,7 @@ class Inventory:
         self.calls: dict[str, int] = {}
         self.on_stranger: Callable[[nn.Module], None] | None = None
         """Told of each call of a module that is no member."""
+        self._outsiders: set[int] = set()
         self._adopted: dict[str, nn.Module] = {}
         self._inlined_types: dict[str, str] = {}
         self._inlined_weights: dict[str, list[torch.Tensor]] = {}
@@ -45,6 +47,10 @@ class Inventory:
         """The path to charge for a module that is no member: its caller's, unless it is adopted."""
         if self.on_stranger is not None:
             self.on_stranger(stranger)
+        if self.model is not None and internals.own_parameters(stranger) and id(stranger) not in self._outsiders:
+            self._outsiders.add(id(stranger))
+            self._add(self.model, "")  # The model may have built it just now.
+            return self.path_of.get(id(stranger), caller)
         if self.model is not None or caller or not _has_parts(stranger):
             return caller
         *_, unwrapped = (module for path, module in internals.walk(stranger) if not path)
@@ -78,7 +84,7 @@ class Inventory:
     def records(self, charged: Iterable[str]) -> tuple[ModuleRecord, ...]:
         """Every module, and every path in `charged`, parents before children."""
         found = {"": ModuleRecord("", "")}
-        seen: dict[int, torch.Tensor] = {}
+        seen: dict[object, torch.Tensor] = {}
         for path, module in self.members:
             weights = _weights_of(module)
             self._record(found, path, _type_name(module), weights, seen)
@@ -96,7 +102,7 @@ class Inventory:
         path: str,
         type_name: str,
         weights: Iterable[torch.Tensor | None],
-        seen: dict[int, torch.Tensor],
+        seen: dict[object, torch.Tensor],
     ) -> None:
         calls = self.calls.get(path, 0)
         path = self.final_path(path)
@@ -110,10 +116,16 @@ class Inventory:
             if weight is None:
                 continue
             size = weight.numel() if type(weight) is nn.Parameter else _logical_size(weight)
-            if id(weight) in seen:
+            # A graph that was loaded from a file has a tensor of its own for each holder of a tied weight.
+            identity = (
+                ((storage_address(weight) and weight.data_ptr()) or id(weight), size)
+                if self._inlined_types
+                else id(weight)
+            )
+            if identity in seen:
                 tied += size
             else:
-                seen[id(weight)] = weight
+                seen[identity] = weight
                 params += size
                 trainable += size if weight.requires_grad else 0
         found[path] = ModuleRecord(path, type_name, calls, params, trainable, tied)
@@ -147,7 +159,8 @@ def _type_name(module: nn.Module) -> str:
 
 def _weights_of(module: nn.Module) -> Iterable[torch.Tensor | None]:
     parameters: Iterable[torch.Tensor | None] = internals.own_parameters(module).values()
-    if not _may_pack_weights(type(module)):
+    kind: type = type(module)
+    if not _may_pack_weights(kind):
         return parameters
     return [*parameters, *(weight for packed in internals.packed_objects(module) for weight in unpack(packed))]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import is_grad_enabled, nn
 
-from flopwatch.capture.inventory import Inventory
+from flopwatch.capture.attribution.inventory import Inventory
 from flopwatch.report import paths
 from flopwatch.report.records import Phase
 from flopwatch.torch_internals import autograd
@@ -153,6 +153,8 @@ class Position:
             thread.claim(thread.next_node, path)
             thread.move_to(thread.here)
 
+        if thread.here is _OPTIMIZER:  # A step from a gradient hook.
+            return _OPTIMIZER
         if called_by_node or is_second_run or autograd.is_recomputing(name, op):
             return path, "recompute"
         if inside_forward:

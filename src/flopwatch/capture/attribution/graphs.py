@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from flopwatch.capture.position import Position
-from flopwatch.capture.recorder import Recorder
+from flopwatch.capture.attribution.position import Position
+from flopwatch.capture.recording.recorder import Recorder
 from flopwatch.report import paths
 from flopwatch.rules.call import Call
 from flopwatch.torch_internals import exported, marks, torchscript

@@ -1,0 +1,1 @@
+"""Which module and which phase a call belongs to."""

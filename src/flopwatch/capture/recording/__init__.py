@@ -1,0 +1,1 @@
+"""The dispatch mode, and the calls and facts that it keeps."""
