@@ -14,7 +14,7 @@ import sys
 import time
 from pathlib import Path
 
-CONFIGS = Path(__file__).parent.parent / "tests" / "weight_free" / "configs"
+CONFIGS = Path(__file__).parent.parent / "examples" / "configs"
 TOKENS = 4096
 LEAST_SPEEDUP = 3
 MOST_RESIDENT_BYTES = 1.5e9

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
-CONFIGS = Path(__file__).parent / "configs"
+CONFIGS = Path(__file__).parents[2] / "examples" / "configs"
 
 # name: (parameters, forward MACs at 4,096 tokens)
 FIGURES = {

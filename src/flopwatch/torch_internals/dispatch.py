@@ -63,24 +63,14 @@ def active_modes(kind: type[M]) -> list[M]:
     return [mode for index in range(_stack_size()) if isinstance(mode := _mode_at(index), kind)]
 
 
-def dispatch_state() -> tuple[int, int] | None:
-    """All that the thread adds to a call's dispatch. None under a second mode, autocast or a function transform."""
-    if (
-        _stack_size() != 1
-        or torch._C._len_torch_function_stack()
+def dispatches_plainly() -> bool:
+    """Whether one mode is all that stands between this thread's calls and their kernels."""
+    return _stack_size() == 1 and not (
+        torch._C._len_torch_function_stack()
         or torch._C._is_any_autocast_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
-    ):
-        return None
-    return torch._C._dispatch_tls_local_include_set().raw_repr(), torch._C._dispatch_tls_local_exclude_set().raw_repr()
-
-
-def signature_of(tensor: Any) -> tuple[Any, ...] | None:
-    """All that a plain, dense tensor adds to a call's dispatch. None for anything else."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided or tensor.is_nested:
-        return None
-    return torch._C._dispatch_keys(tensor).raw_repr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
+    )
 
 
 def resync_modes() -> None:

@@ -14,10 +14,12 @@ from torch import nn
 
 from flopwatch.capture.attribution.module_calls import Proceed
 from flopwatch.capture.recording.recorder import Recorder
-from flopwatch.torch_internals.dispatch import dispatch_state, signature_of
+from flopwatch.torch_internals.dispatch import dispatches_plainly
 from flopwatch.torch_internals.modules import has_forward_hooks, own_parameters
 
 _FORWARD, _LINEAR = nn.Linear.forward, nn.functional.linear
+_BIASES = (nn.Parameter, type(None))
+_MISSING = object()
 _MAX_KEYS = 1000
 
 
@@ -59,11 +61,18 @@ def _key(recorder: Recorder, layer: nn.Module, x: Any) -> Hashable | None:
     """None wherever anything but the stock forward could run, or anyone else wants to see each operator."""
     if torch.is_grad_enabled() or recorder.muted or recorder.execute or recorder.after_call:
         return None
-    if layer.forward != _FORWARD.__get__(layer) or nn.functional.linear is not _LINEAR or has_forward_hooks(layer):
+    if nn.Linear.forward is not _FORWARD or nn.functional.linear is not _LINEAR or "forward" in vars(layer):
         return None
     parameters = own_parameters(layer)
-    if "weight" not in parameters or "bias" not in parameters:
+    weight, bias = parameters.get("weight"), parameters.get("bias", _MISSING)
+    if type(x) is not torch.Tensor or type(weight) is not nn.Parameter or type(bias) not in _BIASES:
         return None
-    bias = parameters["bias"]
-    key = (dispatch_state(), signature_of(x), signature_of(parameters["weight"]), bias is None or signature_of(bias))
-    return key if all(key) else None
+    if not x.is_floating_point() or x.is_neg() or has_forward_hooks(layer) or not dispatches_plainly():
+        return None
+    try:
+        if not weight.is_contiguous() or 0 in (strides := x.stride()):
+            return None
+        shapes = (x.shape, strides, x.dtype, weight.shape, None if bias is None else bias.shape)
+    except RuntimeError:  # Nested and compressed sparse tensors lack a shape or strides.
+        return None
+    return shapes, x.is_cpu, x.requires_grad, weight.requires_grad, torch.is_inference_mode_enabled()
