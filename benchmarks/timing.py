@@ -2,7 +2,8 @@
 
     python benchmarks/timing.py [NAME ...]
 
-Plain steps run before and after each profile, so that a machine that drifts moves both figures. It exits with 1 if a
+Plain steps run before and after each profile, so that a machine that drifts moves both figures. The ratio is the median
+of five such rounds. "Noise" is the largest change in the plain step from one round to the next. It exits with 1 if a
 ratio is outside its limit, or the modules' times do not add up. `Profiler`, which has no limit, is shown beside it.
 """
 
@@ -11,6 +12,7 @@ import math
 import statistics
 import sys
 import time
+from itertools import pairwise
 
 import torch
 import torchvision
@@ -19,7 +21,8 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import flopwatch as fw
 
-PLAIN_SECONDS = 2.0
+PLAIN_SECONDS = 1.0
+ROUNDS = 5
 
 
 def resnet50():
@@ -46,11 +49,11 @@ def plain_seconds(step):
         start = time.perf_counter()
         step()
         seconds.append(time.perf_counter() - start)
-    return seconds
+    return statistics.median(seconds)
 
 
 def compare(model, inputs, trains):
-    """The plain step's seconds, then the reports of `profile` and of `Profiler`."""
+    """The plain step's seconds around each report of `profile`, those reports, and that of `Profiler`."""
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-6) if trains else None
     model.train(trains)
 
@@ -63,12 +66,13 @@ def compare(model, inputs, trains):
             with torch.no_grad():
                 model(inputs)
 
-    seconds = plain_seconds(step)
-    report = fw.profile(model, inputs, backward=loss_of if trains else False, optimizer=optimizer)
-    seconds += plain_seconds(step)
+    plain, reports = [plain_seconds(step)], []
+    for _ in range(ROUNDS):
+        reports.append(fw.profile(model, inputs, backward=loss_of if trains else False, optimizer=optimizer))
+        plain.append(plain_seconds(step))
     with fw.Profiler(model) as profiler:
         step()
-    return statistics.median(seconds), report, profiler.report
+    return plain, reports, profiler.report
 
 
 def main():
@@ -78,20 +82,23 @@ def main():
     if unknown := set(names) - set(MODELS):
         parser.error(f"there is no model {min(unknown)}")
 
-    print(f"{'Model':12}{'Step':10}{'Plain':>11}{'profile':>11}{'Ratio':>7}{'Limit':>7}{'Modules':>9}{'Profiler':>10}")
+    print(f"{'Model':12}{'Step':10}{'Plain':>11}{'Noise':>7}{'Ratio':>7}{'Limit':>7}{'Modules':>9}{'Profiler':>10}")
     missed = False
     for name in names:
         build, limit = MODELS[name]
         torch.manual_seed(0)
         model, inputs = build()
         for trains in (False, True):
-            plain, report, one_pass = compare(model, inputs, trains)
-            ratio = report.seconds / plain
+            plains, reports, one_pass = compare(model, inputs, trains)
+            rounds = list(zip(pairwise(plains), reports, strict=True))
+            ratio = statistics.median(report.seconds / statistics.mean(around) for around, report in rounds)
+            noise = max(max(around) / min(around) - 1 for around, _ in rounds)
+            plain, report = statistics.median(plains), reports[-1]
             modules = sum(part.seconds for part in report.by_module().values()) / report.seconds
             is_met = abs(ratio - 1) <= limit and math.isclose(modules, 1)
             missed |= not is_met
             print(
-                f"{name:12}{'training' if trains else 'forward':10}{plain * 1e3:8.1f} ms{report.seconds * 1e3:8.1f} ms"
+                f"{name:12}{'training' if trains else 'forward':10}{plain * 1e3:8.1f} ms{noise:7.0%}"
                 f"{ratio:7.2f}{limit:7.0%}{modules:9.1%}{one_pass.seconds / plain:10.2f}{'' if is_met else '  MISSED'}",
                 flush=True,
             )

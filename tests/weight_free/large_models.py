@@ -1,4 +1,4 @@
-"""Closed forms for the published models in `configs/`: batch 1, dense attention, logits for every token."""
+"""Closed forms for the published models in `examples/configs/`: batch 1, dense attention, logits for every token."""
 
 import json
 from pathlib import Path
