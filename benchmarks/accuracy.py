@@ -5,8 +5,11 @@
 It exits with 1 unless flopwatch is exact on every case.
 """
 
+import multiprocessing
 import sys
 import warnings
+
+import torch
 
 from benchmarks.peers import TOOLS
 from tests.capture.closed_forms import CASES
@@ -14,11 +17,11 @@ from tests.capture.closed_forms import CASES
 NEAR = 0.05
 
 
-def share_counted(tool, build):
-    """The tool's figure over the true one, or None if it raises. Some tools change a model, so each gets its own."""
-    case = build()
+def share_counted(tool, name):
+    """The tool's figure over the true one, or None if it raises."""
+    case = CASES[name]()
     try:
-        macs = tool(case.model, case.args, case.kwargs, backward=case.backward is not None)
+        macs = TOOLS[tool](case.model, case.args, case.kwargs, backward=case.backward is not None)
     except Exception:
         return None
     return macs / (case.forward + (case.backward or 0))
@@ -30,7 +33,11 @@ def cell(share):
 
 def main():
     warnings.simplefilter("ignore")
-    shares = {name: [share_counted(tool, build) for build in CASES.values()] for name, tool in TOOLS.items()}
+    torch.set_num_threads(1)
+    share_counted("flopwatch", "linear")  # The slow imports, once.
+    # A process for each count: a tool that fails may leave torch patched, and so spoil later ones.
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        shares = {tool: pool.starmap(share_counted, [(tool, name) for name in CASES], chunksize=1) for tool in TOOLS}
     exact = [sum(share == 1 for share in column) for column in shares.values()]
     near = [sum(share is not None and abs(share - 1) <= NEAR for share in column) for column in shares.values()]
     rows = [
