@@ -325,6 +325,7 @@ def test_a_transformers_trainer(run):
 
 
 def test_the_script_runs_as_under_python(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)  # An earlier process group leaves its own.
     """With the same output, results, traceback and status."""
     monkeypatch.chdir(tmp_path)
     folder = tmp_path / "project"

@@ -16,6 +16,8 @@ pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="ne
 
 @pytest.fixture(scope="module")
 def report():
+    if torch.__version__ < "2.13":
+        pytest.skip("older releases cannot run FSDP2's collectives on meta tensors")
     return example.count_rank(layers=LAYERS)
 
 

@@ -53,7 +53,7 @@ def test_losses_and_weights_are_bit_identical(attention, autocast):
         (live, "around_module_calls"),
         (tracker, "signature_of"),
         (tracker.ModelCall, "follow_gradients"),
-        (live, "repair_mode_keys"),
+        (live, "resync_modes"),
         (live, "rows_of"),
         (peaks, "row_peak_name"),
     ],

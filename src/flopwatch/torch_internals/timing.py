@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ COMPILED_ENTRY: tuple[Any, str] = (eval_frame, "_callback_from_stance")
 _HEAD_START_CYCLES = 200_000
 
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+_ForceKeys = torch._C._ForceDispatchKeyGuard
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -47,6 +49,29 @@ def will_restore_dispatch_keys() -> bool:
             return True
         frame = caller
     return torch.is_inference_mode_enabled()
+
+
+def changing_modes(choose_callback: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For a replacement of COMPILED_ENTRY that may start or stop a mode.
+
+    torch 2.13 reads the dispatch keys just before that call, and forces them on the thread just after.
+    """
+
+    @unseen_by_compiler
+    def choose(callback: Any) -> Any:
+        modes = torch._C._len_torch_dispatch_stack()
+        chosen = choose_callback(callback)
+        if torch._C._len_torch_dispatch_stack() != modes and "saved_include_set" in sys._getframe(1).f_code.co_varnames:
+            torch._C._ForceDispatchKeyGuard = _force_current_keys  # type: ignore[misc,assignment]
+        return chosen
+
+    return choose
+
+
+@unseen_by_compiler
+def _force_current_keys(*stale: Any) -> Any:
+    torch._C._ForceDispatchKeyGuard = _ForceKeys  # type: ignore[misc]
+    return _ForceKeys(torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set())
 
 
 class StandInMode(TorchDispatchMode):

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._C import DispatchKey
 from torch._dynamo import OptimizedModule, eval_frame
 
 TAP = "_compiled_call_impl"
@@ -65,25 +64,3 @@ def out_of_turn(context: AbstractContextManager[Any]) -> Iterator[None]:
         if now is not ours and eval_frame._stance is not ours:
             vars(ours).update(vars(before))  # A block that is still open will put this one back.
             eval_frame._stance = now
-
-
-def repair_mode_keys() -> None:
-    """Inference mode ends by putting back the dispatch keys that it found, though a mode has come or gone since."""
-    for key in (DispatchKey.Python, DispatchKey.PythonTLSSnapshot):
-        torch._C._dispatch_tls_set_dispatch_key_included(key, mode_count() > 0)
-
-
-@contextmanager
-def repairing_mode_keys() -> Iterator[None]:
-    """After each inference mode that begins in the block."""
-    plain_exit = torch.inference_mode.__exit__
-
-    def leave(*args: Any) -> None:
-        plain_exit(*args)
-        repair_mode_keys()
-
-    torch.inference_mode.__exit__ = leave  # type: ignore[method-assign,assignment]
-    try:
-        yield
-    finally:
-        torch.inference_mode.__exit__ = plain_exit  # type: ignore[method-assign]

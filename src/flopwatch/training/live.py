@@ -19,9 +19,9 @@ from flopwatch.capture.watch import Watch
 from flopwatch.report.records import Attention, Row
 from flopwatch.report.report import Report
 from flopwatch.torch_internals.autograd import current_node
-from flopwatch.torch_internals.dispatch import is_active
-from flopwatch.torch_internals.timing import COMPILED_ENTRY
-from flopwatch.torch_internals.training import out_of_turn, repair_mode_keys, repairing_mode_keys
+from flopwatch.torch_internals.dispatch import is_active, resync_modes
+from flopwatch.torch_internals.timing import COMPILED_ENTRY, changing_modes
+from flopwatch.torch_internals.training import out_of_turn
 
 
 class LiveCount:
@@ -40,16 +40,17 @@ class LiveCount:
         self._tallies: dict[int, dict[Entry, int]] = {first_call: self._watch.recorder.tally}
         self._prelude: dict[Entry, int] = {}
         with ExitStack() as until_closed:
-            until_closed.callback(repair_mode_keys)
-            until_closed.enter_context(repairing_mode_keys())
+            until_closed.callback(resync_modes)
             self._counting = until_closed.enter_context(ExitStack())
             self._counting.enter_context(out_of_turn(self._observation))
             self._counting.enter_context(around_module_calls(listener))
-            self._counting.enter_context(replaced(*COMPILED_ENTRY, partial(partial, self._enter_compiled_code)))
+            self._counting.enter_context(
+                replaced(*COMPILED_ENTRY, lambda plain: changing_modes(partial(self._enter_compiled_code, plain)))
+            )
             self._until_closed = until_closed.pop_all()
 
     def begin_call(self, index: int) -> None:
-        repair_mode_keys()
+        resync_modes()
         if index == self.first_call:
             self._prelude = dict(self._watch.recorder.tally)
         self.charge(index)

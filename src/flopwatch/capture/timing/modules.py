@@ -18,7 +18,7 @@ from flopwatch.capture.timing.clock import Clock
 from flopwatch.capture.timing.places import TimedPosition, following_backward
 from flopwatch.capture.timing.stopwatch import Stopwatch
 from flopwatch.report import paths
-from flopwatch.torch_internals.timing import COMPILED_ENTRY, unseen_by_compiler
+from flopwatch.torch_internals.timing import COMPILED_ENTRY, changing_modes, unseen_by_compiler
 
 
 class ModuleTimer:
@@ -88,6 +88,6 @@ def noticing_compiled_code(on_entry: Callable[[bool], None]) -> AbstractContextM
                 on_entry(plain(callback) is not None)
             return plain(callback)
 
-        return choose_callback
+        return changing_modes(choose_callback)
 
     return replaced(*COMPILED_ENTRY, wrap)
