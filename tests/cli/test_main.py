@@ -153,3 +153,12 @@ def test_a_closed_pipe_is_quiet_and_costs_no_file():
 
     assert (result.returncode, result.stderr) == (141, "")
     assert Path("a.md").exists()
+
+
+def test_a_huge_config_is_refused_before_the_slow_imports(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 1000000000}')
+    code = "import sys; from flopwatch.cli import main; print(main(sys.argv[1:]), 'torch' in sys.modules)"
+
+    result = subprocess.run([sys.executable, "-c", code, "count", f"hf:{tmp_path}"], capture_output=True, text=True)
+
+    assert (result.stdout.split(), "past the limit" in result.stderr) == (["2", "False"], True)

@@ -133,3 +133,12 @@ def test_the_default_hardware():
     for device in ("meta", ""):
         with pytest.raises(fw.InputError, match="h100-sxm"):
             report_of(row(), device=device).roofline()
+
+
+def test_a_row_that_beats_its_bound_makes_up_for_no_other_rows_loss():
+    device = fw.Hardware(name="toy", peak_flops={"float32": 1e12}, bandwidth=100.0)
+    cached = Row("", "forward", "aten::add", dtype="float32", bytes=500, seconds=1.0)
+    slow = Row("", "forward", "aten::mul", dtype="float32", bytes=100, seconds=3.0)
+    report = fw.Report(rows=(cached, slow), modules=(ModuleRecord("", "Net"),), timing=Timing(method="given"))
+
+    assert report.roofline(device).lost_seconds == 3.0 - 100 / 100.0

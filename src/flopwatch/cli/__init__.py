@@ -127,4 +127,6 @@ def _one_line_warnings(kind: type[Warning]) -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.showwarning = show
         warnings.simplefilter("default", UncountedWarning)
+        if kind is Warning:  # torch says this when it is imported without NumPy, which no command needs.
+            warnings.filterwarnings("ignore", "Failed to initialize NumPy")
         yield
