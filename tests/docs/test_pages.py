@@ -36,3 +36,11 @@ def test_tutorial(tmp_path, capsys):
     commands = [shlex.split(line) for _, text in blocks(TUTORIAL, "sh") for line in text.splitlines()]
     (tmp_path / "candidate.json").unlink()
     assert [main(command[1:]) for command in commands] == [0, 1]
+
+
+@pytest.mark.parametrize("page", ["api.md", "counting.md", "rules.md"])
+def test_reference_pages(page, monkeypatch):
+    """Their examples assert their own figures."""
+    monkeypatch.setattr("flopwatch.rules.table._USERS", {})
+
+    run_page(f"docs/{page}")
