@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -22,6 +22,19 @@ _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # typ
 
 def node_number(node: Node) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def nodes_behind(roots: Iterable[Any]) -> set[Node]:
+    """The autograd graph behind some tensors or gradient edges."""
+    starts = (root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots)
+    pending = [node for node in starts if node is not None]
+    nodes = set(pending)
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            if node is not None and node not in nodes:
+                nodes.add(node)
+                pending.append(node)
+    return nodes
 
 
 def is_recomputing(node_name: str, op: str) -> bool:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch._dynamo import eval_frame
 from torch.utils._python_dispatch import TorchDispatchMode
-
-from flopwatch.torch_internals.autograd import Node
 
 BACKWARD_ENTRY: tuple[Any, str] = (torch.autograd, "_engine_run_backward")
 """The function that `backward` and `grad` both end in. Its first argument is the roots."""
@@ -86,19 +84,6 @@ def give_host_a_head_start(device: torch.device) -> None:
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda._sleep(_HEAD_START_CYCLES)
-
-
-def nodes_behind(roots: Iterable[Any]) -> set[Node]:
-    """The autograd graph behind some tensors or gradient edges."""
-    starts = (root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots)
-    pending = [node for node in starts if node is not None]
-    nodes = set(pending)
-    while pending:
-        for node, _ in pending.pop().next_functions:
-            if node is not None and node not in nodes:
-                nodes.add(node)
-                pending.append(node)
-    return nodes
 
 
 def is_torch_profiler_running() -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -19,7 +19,7 @@ from flopwatch.capture.nesting import map_tensors, tensors_of
 from flopwatch.capture.stepping.randomness import keeping_random_state
 from flopwatch.capture.stepping.state import SavedState
 from flopwatch.errors import InputError, did_you_mean
-from flopwatch.torch_internals.autograd import is_view
+from flopwatch.torch_internals.autograd import is_view, nodes_behind
 from flopwatch.torch_internals.dispatch import without_modes
 from flopwatch.torch_internals.modules import script_owner
 
@@ -224,19 +224,8 @@ def _total(tensor: torch.Tensor) -> torch.Tensor:
     return total.real if total.is_complex() else total
 
 
-def _leaves_of(loss: torch.Tensor) -> Iterator[torch.Tensor]:
+def _leaves_of(loss: torch.Tensor) -> list[torch.Tensor]:
     """The tensors whose `.grad` backward will write, wherever the model keeps them."""
     if loss.grad_fn is None:
-        yield loss
-        return
-    seen = {loss.grad_fn}
-    pending: list[Any] = [loss.grad_fn]
-    while pending:
-        node = pending.pop()
-        following = node.next_functions
-        if not following and hasattr(node, "variable"):
-            yield node.variable
-        for successor, _ in following:
-            if successor is not None and successor not in seen:
-                seen.add(successor)
-                pending.append(successor)
+        return [loss]
+    return [node.variable for node in nodes_behind([loss]) if not node.next_functions and hasattr(node, "variable")]

@@ -14,8 +14,8 @@ from flopwatch.capture.attribution.module_calls import Proceed
 from flopwatch.capture.attribution.position import Place, Position
 from flopwatch.capture.patching import Shared, replaced
 from flopwatch.capture.timing.stopwatch import Stopwatch
-from flopwatch.torch_internals.autograd import current_node
-from flopwatch.torch_internals.timing import BACKWARD_ENTRY, nodes_behind
+from flopwatch.torch_internals.autograd import current_node, nodes_behind
+from flopwatch.torch_internals.timing import BACKWARD_ENTRY
 
 
 class TimedPosition(Position):
