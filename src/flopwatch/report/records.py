@@ -81,6 +81,8 @@ class Run:
     notes: tuple[str, ...] = ()
     """Assumptions and limits that every rendering shows."""
     torch_version: str = ""
+    estimated: tuple[str, ...] = ()
+    """The operators whose `other_flops` are an estimate. MACs never are."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from flopwatch.errors import InputError, UnknownNameError, did_you_mean
 from flopwatch.files import PathLike
 from flopwatch.report import paths
 from flopwatch.report.call import PHASES
+from flopwatch.report.device_time import Collective, DeviceTime
 from flopwatch.report.records import Attention, Hardware, Memory, ModuleRecord, Row, Run, Timing
 
 if TYPE_CHECKING:
@@ -34,6 +35,10 @@ class Report:
     """The path of the selected module."""
     selection: tuple[str, ...] = ()
     """The selections that led here, in words. Empty for a whole run."""
+    device_time: DeviceTime | None = None
+    """Where a traced device's time went. None without device events, and in a selection."""
+    collectives: tuple[Collective, ...] = ()
+    """Those of a trace, with their times, the longest first. A selection has none."""
 
     @cached_property
     def macs(self) -> int:
@@ -211,7 +216,8 @@ class Report:
         return html_of(report_sections(self))
 
     def _select(self, step: str, **changes: Any) -> Report:
-        return replace(self, memory=None, selection=(*self.selection, step), **changes)
+        of_whole_run: dict[str, Any] = {"memory": None, "device_time": None, "collectives": ()}
+        return replace(self, selection=(*self.selection, step), **of_whole_run, **changes)
 
     def _select_modules(self, name: str, root: str, keep: Callable[[str], bool]) -> Report:
         if not name:

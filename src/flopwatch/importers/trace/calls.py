@@ -15,6 +15,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from flopwatch.importers.trace.arguments import arguments_of, call_of
+from flopwatch.importers.trace.checkpoints import recomputed_children, stopped_operator
 from flopwatch.importers.trace.composites import COMPOSITES
 from flopwatch.importers.trace.timeline import (
     BACKWARD_NODE,
@@ -134,24 +135,6 @@ class Places:
                 path = paths.join(path, name)
                 self._types.setdefault(path, kind)
         return path
-
-
-def recomputed_children(event: Event, context: Context) -> int:
-    """How many of a backward node's first children rerun a checkpointed forward.
-
-    Those run with autograd on, so they have sequence numbers, and the event's own operators after them have none.
-    Under `create_graph` all have one.
-    """
-    if context.phase != "backward" or not event.label.name.startswith(BACKWARD_NODE):
-        return 0
-    numbered = [
-        index
-        for index, child in enumerate(event.children)
-        if child.sequence != NONE and not child.label.name.startswith(BACKWARD_NODE)
-    ]
-    if not numbered or not any(child.label.op for child in event.children[numbered[-1] + 1 :]):
-        return 0
-    return numbered[-1] + 1
 
 
 class _DispatchLevels:
@@ -301,6 +284,7 @@ class TimelineCalls:
         self.places = Places(timeline.has_modules)
         self._timeline = timeline
         self._window = window
+        self._stopped: Event | None = None
         self._has_kernels = bool(timeline.kernels)
         self.tally = Tally()
         """It prices the calls. Counting them is left to whoever iterates."""
@@ -317,6 +301,8 @@ class TimelineCalls:
         is_repeat = parent is not None and parent.label.name == event.label.name
         positions = (event.position, *outer) if is_repeat else (event.position,)
         is_redispatched = is_redispatched or (is_repeat and bool(event.label.op))
+        if event is self._stopped:
+            return
         call = self._levels.whole_call(event, is_redispatched)
         if self._window is None or self._window[0] <= event.start < self._window[1]:
             self.places.count_call(event, context)
@@ -325,7 +311,10 @@ class TimelineCalls:
             else:
                 yield from self._own_work(event, context, positions)
         if call is None:
-            recomputed = recomputed_children(event, context)
+            is_node = context.phase == "backward" and event.label.name.startswith(BACKWARD_NODE)
+            recomputed = recomputed_children(event) if is_node else 0
+            if is_node and (stopped := stopped_operator(event, self._has_kernels)) is not None:
+                self._stopped = stopped
             for index, child in enumerate(event.children):
                 inside = context._replace(phase="recompute") if index < recomputed else context
                 yield from self._visit(child, event, inside, positions, is_redispatched)
