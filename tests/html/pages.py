@@ -1,6 +1,9 @@
 """Small reports whose figures can be checked by hand."""
 
+from itertools import pairwise
+
 from flopwatch import Hardware, Report
+from flopwatch.report.device_time import DeviceTime, Gap, KernelTime, StepTime, Stream
 from flopwatch.report.records import OVERHEAD, Memory, ModuleRecord, Row, Run, Timing
 
 MIB = 2**20
@@ -55,4 +58,36 @@ def flat(names):
         modules=(ModuleRecord("", "Net"), *(ModuleRecord(name, "Linear", 1, 10, 10) for name in names)),
         timing=Timing(method="Made up."),
         hardware=DEVICE,
+    )
+
+
+def stream(name, events, device="0"):
+    """`events` are (start, length, index of the kernel), in nanoseconds."""
+    starts, lengths, kernels = zip(*events, strict=True)
+    return Stream.of(device, name, [later - start for start, later in pairwise((0, *starts))], lengths, kernels)
+
+
+def device_time(unit=10**6):
+    """Ten units of time. Compute has 0-2 and 8-10, communication 1-4, a copy 3-5, and nothing runs in 5-8."""
+    kinds = {"gemm": "matmul", "softmax": "norm", "nccl_sum": "communication", "Memcpy HtoD": "copy"}
+    lanes = {"stream 7": [(0, 2, 0), (8, 1, 1), (9, 1, 0)], "stream 20": [(1, 3, 2)], "stream 9": [(3, 2, 3)]}
+    second = unit / 1e9
+    return DeviceTime(
+        span=10 * second,
+        busy=7 * second,
+        compute=4 * second,
+        communication=3 * second,
+        exposed_communication=2 * second,
+        copies=2 * second,
+        steps=(
+            StepTime(number=3, span=5 * second),
+            StepTime(number=4, start=8 * second, span=2 * second, idle_before=3 * second),
+        ),
+        idle_by_cause={"loading data": 3 * second},
+        gaps=(Gap(start=5 * second, seconds=3 * second, cause="loading data", during="next_batch"),),
+        kernels=tuple(KernelTime(name=name, kind=kind, calls=1, seconds=2 * second) for name, kind in kinds.items()),
+        streams=tuple(
+            stream(name, [(start * unit, length * unit, kernel) for start, length, kernel in events])
+            for name, events in lanes.items()
+        ),
     )

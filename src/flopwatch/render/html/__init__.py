@@ -19,6 +19,7 @@ from flopwatch.hardware.roofline import Limit, Roofline, combined
 from flopwatch.render import sections, summary, units
 from flopwatch.render.document import Section, as_text, printable
 from flopwatch.render.html.plots import BOUND_SERIES, memory_plot, roofline_plot
+from flopwatch.render.html.timeline import parts, timeline_data
 from flopwatch.render.totals import (
     TIME_COLUMNS,
     Totals,
@@ -37,6 +38,8 @@ _PLACES = 6
 _HOLDERS = 6
 _OPERATORS = 15
 _MEASURES = ("Time", "FLOPs", "Parameters", "Bytes", "Memory")
+
+_TIMELINE_SCRIPTS = ("streams.js", "viewport.js", "timeline.js")
 
 _BOUNDS = ("overhead", "unknown", "communication", "memory", "compute")
 _TIMED = ("Time", "Achieved", "Lost")
@@ -90,13 +93,16 @@ def html_page(report: Report) -> str:
     phase_columns = ("MACs", "FLOPs", "% FLOPs", "Bytes", *(TIME_COLUMNS if report.timing else ()))
     phase_table = totals_table("Phase", phases.items(), tree.totals, phase_columns, ("MACs", "% FLOPs", "Bytes"))
     present = {column.label for column in modules.columns if column.whole}
+    timeline = report.device_time and timeline_data(report.device_time)
+    drawn = {name: asdict(plot) for name, plot in plots.items() if plot}
     return render_page(
         "report.html",
         title=summary.title(report),
-        data={**modules.data(), "plots": {name: asdict(plot) for name, plot in plots.items() if plot}},
-        styles=["report.css"],
-        scripts=["plot.js", "nodes.js", "icicle.js", "table.js", "report.js"],
+        data={**modules.data(), "plots": drawn, "timeline": timeline},
+        styles=["report.css", *(["timeline.css"] if report.device_time else [])],
+        scripts=["plot.js", "nodes.js", "icicle.js", "table.js", "report.js", *(_TIMELINE_SCRIPTS if timeline else ())],
         report=report,
+        parts=report.device_time and parts(report.device_time),
         summary=summary,
         units=units,
         bound_series=BOUND_SERIES,

@@ -30,17 +30,20 @@ function onWidthChange(node, redraw) {
   });
 }
 
+const SYSTEM_IS_DARK = matchMedia("(prefers-color-scheme: dark)");
+
+function onThemeChange(redraw) {
+  document.getElementById("theme").addEventListener("click", redraw);
+  SYSTEM_IS_DARK.addEventListener("change", redraw);
+}
+
 function setUpTheme() {
   const root = document.documentElement;
   const toggle = document.getElementById("theme");
-  const system = matchMedia("(prefers-color-scheme: dark)");
-  const isDark = () => (root.dataset.theme ? root.dataset.theme === "dark" : system.matches);
+  const isDark = () => (root.dataset.theme ? root.dataset.theme === "dark" : SYSTEM_IS_DARK.matches);
   const label = () => (toggle.textContent = isDark() ? "Light" : "Dark");
-  toggle.addEventListener("click", () => {
-    root.dataset.theme = isDark() ? "light" : "dark";
-    label();
-  });
-  system.addEventListener("change", label);
+  toggle.addEventListener("click", () => (root.dataset.theme = isDark() ? "light" : "dark"));
+  onThemeChange(label);
   label();
 }
 
