@@ -17,11 +17,12 @@ if TYPE_CHECKING:
     from flopwatch.counting.counter import Counter, Profiler
     from flopwatch.counting.declare import declare
     from flopwatch.counting.profile import profile
+    from flopwatch.importers.comparing import diff
     from flopwatch.importers.trace import read_trace
+    from flopwatch.importers.trace.ranks import read_traces
     from flopwatch.planning.budget import TrainingCost, fits, training_cost
     from flopwatch.planning.inference import decode, prefill
     from flopwatch.planning.targets import count_target, sweep
-    from flopwatch.report.differences import diff
     from flopwatch.report.saved import load
     from flopwatch.training.monitor import Monitor
 
@@ -51,6 +52,7 @@ __all__ = [
     "prefill",
     "profile",
     "read_trace",
+    "read_traces",
     "rule",
     "sweep",
     "training_cost",
@@ -63,9 +65,10 @@ _HOMES = {
     "declare": "counting.declare",
     "profile": "counting.profile",
     "Profiler": "counting.counter",
-    "diff": "report.differences",
+    "diff": "importers.comparing",
     "load": "report.saved",
     "read_trace": "importers.trace",
+    "read_traces": "importers.trace.ranks",
     "Monitor": "training.monitor",
     "count_target": "planning.targets",
     "sweep": "planning.targets",

@@ -1,8 +1,11 @@
 """Compare two saved reports: totals, and the modules that changed, came or went.
 
+Either may be a torch.profiler trace. Two GPU traces are also compared by time: by kernel, module and operator.
+
 examples:
   flopwatch diff old.json new.json
   flopwatch diff main.json branch.json --fail-above 5%
+  flopwatch diff before.pt.trace.json.gz after.pt.trace.json.gz
 """
 
 from __future__ import annotations
@@ -14,24 +17,29 @@ from fractions import Fraction
 from flopwatch.cli import printing, show_sections
 from flopwatch.cli.flags import whole_number
 from flopwatch.errors import FlopwatchError, InputError
+from flopwatch.importers.comparing import diff
+from flopwatch.importers.trace.file import MAX_GB
 from flopwatch.render.differences import diff_sections, percentage
-from flopwatch.report.differences import diff
 
 _BUDGETED = {"flops": "FLOPs", "params": "parameters"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("old", metavar="OLD.json", help="the report to compare with")
-    parser.add_argument("new", metavar="NEW.json", help="the report to judge")
+    parser.add_argument("old", metavar="OLD.json", help="the report or trace to compare with")
+    parser.add_argument("new", metavar="NEW.json", help="the report or trace to judge")
     parser.add_argument(
         "--fail-above", metavar="PERCENT", help="exit with status 1 if FLOPs or parameters grew by more, such as 5%%"
     )
-    parser.add_argument("--top", type=whole_number, metavar="N", help="changed modules to show")
+    parser.add_argument("--top", type=whole_number, metavar="N", help="rows of each ranking to show")
+    parser.add_argument("--step", type=whole_number, metavar="N", help="of a trace, compare ProfilerStep#N alone")
+    parser.add_argument(
+        "--max-gb", type=float, default=MAX_GB, metavar="GB", help=f"the limit on a trace's size (default: {MAX_GB:g})"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
     budget = None if options.fail_above is None else _fraction(options.fail_above)
-    changes = diff(options.old, options.new)
+    changes = diff(options.old, options.new, step=options.step, max_gb=options.max_gb)
     show_sections(diff_sections(changes, top=options.top))
     if budget is None:
         return 0

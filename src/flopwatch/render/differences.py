@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from flopwatch.render import summary, units
 from flopwatch.render.document import Block, Cell, Fact, Section, Table, Text
 from flopwatch.report import paths
-from flopwatch.report.differences import Change, Diff, ModuleChange
+from flopwatch.report.differences import Change, Diff, ModuleChange, TimeChange
 from flopwatch.report.report import Report
 
 Unit = Callable[[float], str]
 
 _CHANGES = 20
 _TIME_CHANGES = 5
+_TRACE_CHANGES = 10
+_NAME_WIDTH = 36
+_FEWEST_LAYERS = 3
 _FIRST_NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
+_LAST_NUMBER = re.compile(r"(?<![^._])(0|[1-9][0-9]{0,8})\Z")
 
 _FIGURES: dict[str, tuple[str, Unit]] = {
     "macs": ("MACs", units.macs),
@@ -31,19 +35,38 @@ _FIGURES: dict[str, tuple[str, Unit]] = {
     "peak_bytes": ("Peak memory", units.size),
     "seconds": ("Time", units.seconds),
 }
+_CLOCK = {
+    "span": "Span",
+    "busy": "Busy",
+    "idle": "Idle",
+    "compute": "Compute",
+    "unpriced": "  of it unpriced",
+    "communication": "Communication",
+    "exposed_communication": "  of it exposed",
+    "copies": "Copies",
+    "idle_before": "Idle between steps",
+}
 _PART_OF = {"trainable_params": "params", "active_params": "params", "model_flops": "matmul_flops"}
 
 
 def diff_sections(diff: Diff, *, top: int | None = None) -> list[Section]:
-    """`top` is the number of changed modules to show."""
+    """`top` is the number of rows in each ranking."""
     parents = {paths.parent_of(module.path) for module in (*diff.old.modules, *diff.new.modules) if module.path}
     sides = [Fact("Old", _described(diff.old)), Fact("New", _described(diff.new))]
-    sections = [Section("What changed", [sides, *(Text(f"Warning: {text}", "alert") for text in diff.warnings)])]
-    sections += [Section("Totals", [_totals(diff)]), _modules(diff, parents, _CHANGES if top is None else top)]
+    opening = Section("What changed", [sides, *(Text(f"Warning: {text}", "alert") for text in diff.warnings)])
+    counts = [Section(_titled("Totals", diff), [_totals(diff)])]
+    if diff.device_time:
+        top = _TRACE_CHANGES if top is None else top
+        if parents and any(any(_counted_deltas([each])) for each in diff.modules):
+            counts.append(_modules(diff, parents, top))
+        return [opening, *_device_sections(diff, parents, top), *counts]
+    sections = [opening, *counts, _modules(diff, parents, _CHANGES if top is None else top)]
     by_time = sorted((each for each in diff.modules if each.seconds.delta), key=lambda each: -abs(each.seconds.delta))
     if shown := by_time[: _TIME_CHANGES if top is None else top]:
         rows = [(_group_name([each], parents), *_before_and_after(each.seconds, units.seconds)) for each in shown]
         sections.append(Section("Largest changes in time", [Table(("Module", "Old", "New", "Change", "%"), rows)]))
+    if operators := _ranking("Operator", diff.operators, _TIME_CHANGES if top is None else top):
+        sections.append(Section("Time by operator", operators))
     return sections
 
 
@@ -60,13 +83,101 @@ def _described(report: Report) -> str:
     return ", ".join(filter(None, [summary.title(report), report.run.inputs, f"{report.attention} attention"]))
 
 
+def _titled(title: str, diff: Diff) -> str:
+    return f"{title}, per step" if diff.is_per_step else title
+
+
+def _device_sections(diff: Diff, parents: set[str], top: int) -> list[Section]:
+    clock = [
+        (label, *_before_and_after(change, units.seconds))
+        for name, label in _CLOCK.items()
+        if any(change := diff.device_time.get(name, Change(0, 0))) or name == "span"
+    ]
+    sections = [Section(_titled("Device time", diff), [Table(("By the clock", "Old", "New", "Change", "%"), clock)])]
+    rankings = {
+        "kind of kernel": _ranking("Kind", diff.kernel_kinds, top),
+        "kernel": _ranking("Kernel", diff.kernels, top),
+        "module": _ranking("Module", _module_times(diff, parents), top) if parents else [],
+        "operator": _ranking("Operator", diff.operators, top),
+    }
+    if kinds := rankings["kind of kernel"]:
+        kinds.append(Text("From here on, the times of kernels that overlap are added up.", "faint"))
+    earlier = [time.launched_earlier for time in (diff.old.device_time, diff.new.device_time) if time]
+    if kinds and any(earlier):
+        old, new = map(units.seconds, earlier)
+        text = f"Kernels launched before the recording began are in no module or operator. Old: {old}. New: {new}."
+        kinds.append(Text(text, "faint"))
+    return sections + [Section(_titled(f"Time by {by}", diff), blocks) for by, blocks in rankings.items() if blocks]
+
+
+def _ranking(header: str, changes: Sequence[TimeChange], top: int) -> list[Block]:
+    if not changes:
+        return []
+    rows = [_time_row(change) for change in changes[:top]]
+    if rest := changes[top:]:
+        others = f"({units.plural(len(rest), 'other')})"
+        rows.append([others, *_before_and_after(_total([each.seconds for each in rest]), units.seconds), ""])
+    headers = (header, "Old", "New", "Change", "%", "Calls")
+    if not any(change.calls.delta for change in changes[:top]):
+        return [Table(headers[:-1], [row[:-1] for row in rows])]
+    return [Table(headers, rows, optional=("Calls",))]
+
+
+def _time_row(change: TimeChange) -> list[Cell]:
+    old, new, delta, percent = _before_and_after(change.seconds, units.seconds)
+    if change.status != "changed":
+        old, new = (units.NOT_MEASURED, new) if change.status == "added" else (old, units.NOT_MEASURED)
+        percent = Text(change.status, "strong")
+    return [change.name, old, new, delta, percent, _signed(change.calls.delta, units.number)]
+
+
+def _total(changes: Sequence[Change]) -> Change:
+    return Change(sum(change.old for change in changes), sum(change.new for change in changes))
+
+
+def _module_times(diff: Diff, parents: set[str]) -> list[TimeChange]:
+    """The same module of every layer is one row. The layers are the level of a path that has most like siblings."""
+    known = {module.path for module in (*diff.old.modules, *diff.new.modules)}
+    siblings = Counter(map(_stem, known))
+    groups: dict[object, list[ModuleChange]] = defaultdict(list)
+    for change in diff.modules:
+        if any(change.seconds):
+            layer = max(paths.lineage(change.path), key=lambda path: (siblings[_stem(path)], -len(path)))
+            place = (_stem(layer), change.path[len(layer) :]) if siblings[_stem(layer)] >= _FEWEST_LAYERS else None
+            # Siblings without submodules, such as an attention's four projections, do different work.
+            groups[place if place and layer in parents else change.path, change.status].append(change)
+    found = [
+        TimeChange(_group_name(group, parents), group[0].status, Change(0, 0), _total([each.seconds for each in group]))
+        for group in groups.values()
+    ]
+    found = sorted((each for each in found if each.seconds.delta), key=lambda each: -abs(each.seconds.delta))
+    names = _shortened([each.name for each in found])
+    return [each._replace(name=name) for each, name in zip(found, names, strict=True)]
+
+
+def _shortened(names: Sequence[str]) -> list[str]:
+    """A trace's paths are made of class names, and so are long. Those that would become alike keep more."""
+    short = list(names)
+    for width in (2 * _NAME_WIDTH, _NAME_WIDTH):
+        shorter = [paths.shortened(name, width) for name in names]
+        uses = Counter(shorter)
+        short = [new if uses[new] == 1 else old for old, new in zip(short, shorter, strict=True)]
+    return short
+
+
+def _stem(path: str) -> str:
+    return _LAST_NUMBER.sub("#", path)
+
+
 def _totals(diff: Diff) -> Table:
     rows = []
     for name, change in diff.totals.items():
         says_nothing = change == diff.totals[_PART_OF[name]] if name in _PART_OF else not any(change)
+        if diff.device_time and (name == "seconds" or (name == "params" and says_nothing)):
+            continue  # A trace's time has its own sections, and it holds no parameters.
         if name in ("macs", "flops", "params") or not says_nothing:
             label, unit = _FIGURES[name]
-            exact = f"{change.delta:+,}" if change.delta and name != "seconds" else ""
+            exact = f"{round(change.delta):+,}" if change.delta and name != "seconds" else ""
             rows.append((label, *_before_and_after(change, unit), exact))
     return Table(("Total", "Old", "New", "Change", "%", "Exact change"), rows, optional=("Change",))
 
@@ -83,7 +194,9 @@ def _modules(diff: Diff, parents: set[str], top: int) -> Section:
     groups = _alike([each for each in diff.modules if each.status != "changed" or any(_counted_deltas([each]))])
     if not groups:
         return Section("Modules", ["No module's counts changed."])
-    rows = [_module_row(_group_name(group, parents), group[0].status, group) for group in groups[:top]]
+    names = [_group_name(group, parents) for group in groups[:top]]
+    names = _shortened(names) if diff.device_time else names
+    rows = [_module_row(name, group[0].status, group) for name, group in zip(names, groups, strict=False)]
     if rest := [change for group in groups[top:] for change in group]:
         rows.append(_module_row(f"({units.plural(len(rest), 'other')})", "", rest))
     headers = ("Module", "Status", "Params", "MACs", "FLOPs", "Bytes")
