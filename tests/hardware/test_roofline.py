@@ -86,14 +86,16 @@ def test_an_unknown_peak_is_stated_and_never_guessed():
     assert "No peak is known for float8_e4m3fn on Toy" in held.notes[0]
 
 
-def test_time_without_priced_work_is_ranked_under_its_own_name():
+def test_time_between_operators_is_lost_and_unpriced_time_is_not():
     held = report_of(
         row(op=OVERHEAD, calls=0, seconds=3.0),
         row(op="mylib::fused", uncounted="no rule", seconds=2.0),
         row(op="c10d::allreduce_", communicated_bytes=8, seconds=1.0),
     ).roofline(TOY)
 
-    assert [place.limit.bound for place in held.ranking()] == ["overhead", "unknown", "communication"]
+    assert [place.limit.bound for place in held.places()] == ["overhead", "unknown", "communication"]
+    assert [place.op for place in held.ranking()] == [OVERHEAD]
+    assert (held.lost_seconds, held.total.unpriced_seconds, held.total.communication_seconds) == (3.0, 2.0, 1.0)
     assert len(held.notes) == 2
 
 

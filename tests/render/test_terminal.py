@@ -75,7 +75,8 @@ def test_totals_are_given_with_units_and_to_the_last_digit():
 def test_uncounted_operators_show_with_reason_and_cure_whatever_the_limits():
     text = printed(everything(), depth=0, top=0)
 
-    assert cells(text, "mylib::scan") == ["mylib::scan", "3", "block", "no rule"]
+    assert cells(text, "mylib::scan") == ["mylib::scan", "3", "20.0 ms", "4.0%"]
+    assert "no rule, in block" in text
     assert "flopwatch.rule" in text
 
 
@@ -91,7 +92,8 @@ def test_time_has_its_spread_throughput_and_rates():
     text = str(everything())
 
     assert cells(text, "Time")[1] == "500 ms, the median of 3 steps (490 ms to 530 ms)"
-    assert cells(text, "Throughput")[1] == "124 GFLOP/s, 4.00 samples/s, 32.0 tokens/s"
+    assert cells(text, "Priced work")[1].startswith("475 ms, 95.0%")  # Without 20 ms uncounted and 5 ms of all-reduce.
+    assert cells(text, "Throughput")[1] == "131 GFLOP/s over priced work, 4.00 samples/s, 32.0 tokens/s"
     assert cells(text[text.index("Modules") :], "head")[-3:] == ["40.0 ms", "8.0%", "50.0 GFLOP/s"]
     assert cells(text[text.index("Top operators") :], "aten::mm")[-3:] == ["400 ms", "80.0%", "150 GFLOP/s"]
 

@@ -11,8 +11,9 @@ from hypothesis import given, strategies
 
 import flopwatch as fw
 from flopwatch.cli import main
+from flopwatch.importers.trace import file as trace_file
 from flopwatch.importers.trace import read_trace
-from flopwatch.importers.trace.file import BracketDepth
+from flopwatch.progress import Progress
 from tests.trace.kineto import document, launched, one_product, operator, span, write
 
 EVENTS = [*one_product(), *launched("gemm", 3, 50, 4, 9, id=1)]
@@ -33,6 +34,13 @@ READABLE = {
     "blank lines": f"\r\n  {TEXT}\r\n\r\n".encode(),
     "invalid bytes in a name": TEXT.encode().replace(b"python", b"pyth\xff\xfen"),
     "brackets in a name": TEXT.replace("python", '\\"' + "[" * 500 + "\\\\").encode(),
+    "a long integer": TEXT.replace("211", "9" * 9000).encode(),
+    "a bandwidth of inf": TEXT.replace('"cbid": 211', '"GB/s": inf, "blocks": -nan').encode(),
+    "a Windows path": TEXT.replace("python", "torch\\cuda\\__init__.py").encode(),
+    "a control character in a name": TEXT.replace("python", "a\x01\tb").encode(),
+    "half a surrogate pair": TEXT.replace("python", "\\ud800").encode(),
+    "objects in a list": TEXT.replace('"ph": "s"', '"ph": "s", "a": [{"b": 1}, {"b": "}, {"}]').encode(),
+    "the key in the header": TEXT.replace('"schemaVersion": 1', '"a": {"traceEvents": [1]}').encode(),
     "an id beyond 64 bits": TEXT.replace('"cbid": 211', f'"cbid": {2**70}').encode(),
 }
 
@@ -58,13 +66,11 @@ def test_devices_may_follow_the_events(tmp_path):
 
 REFUSED = {
     # name: (content, cause, cure)
-    "no shapes": (text_of(span("cpu_op", "aten::mm", 0, 1)), "no shapes", "record_shapes=True"),
-    "no shapes, told from the start": (
-        text_of(*[span("cpu_op", "aten::mm", 0, 1)] * 5000)[:-1] + b"? }",
-        "no shapes",
-        "record_shapes=True",
-    ),
-    "kernels only": (text_of(*EVENTS[1:]), "not a trace of PyTorch operators", "ProfilerActivity.CPU"),
+    "annotations only": (text_of(span("user_annotation", "f", 0, 1)), "not a trace of PyTorch", "ProfilerActivity.CPU"),
+    "a long integer": (b'{"version":' + b"9" * 9000 + b"}", "no events", "export_chrome_trace"),
+    "a long id": (TEXT.replace('"correlation": 9', '"correlation": ' + "9" * 9000).encode(), "event 3 has", "again"),
+    "a list for an id": (TEXT.replace('"correlation": 9', '"correlation": [9]').encode(), "event 3 has", "again"),
+    "deep arguments": (TEXT.replace("211", "[" * 70 + "]" * 70).encode(), "limit of 64 levels", "export_chrome_trace"),
     "cut in a string": (TEXT[: TEXT.index("cudaLaunch") + 3].encode(), "truncated", "export it again"),
     "cut after an event": (TEXT[: TEXT.rindex("}]") + 1].encode(), "truncated", "export it again"),
     "cut in the header": (TEXT[:40].encode(), "truncated", "export it again"),
@@ -136,26 +142,23 @@ def test_an_invalid_shape_is_uncounted(shape, tmp_path):
         assert read_trace(write(tmp_path, [event])).uncounted == {"aten::mm": 1}
 
 
-def depth_of(value):
-    inner = list(value.values()) if isinstance(value, dict) else value
-    return 1 + max(map(depth_of, inner), default=0) if isinstance(inner, list) else 0
-
-
-AWKWARD = strategies.text('[]{}"\\a', max_size=5)
-
-
-@given(
-    strategies.recursive(
-        AWKWARD, lambda inner: strategies.lists(inner) | strategies.dictionaries(AWKWARD, inner), max_leaves=8
-    ),
-    strategies.integers(1, 9),
+AWKWARD = strategies.text('[]{}",\\a', max_size=5)
+VALUES = strategies.recursive(
+    AWKWARD, lambda inner: strategies.lists(inner) | strategies.dictionaries(AWKWARD, inner), max_leaves=8
 )
-def test_nesting_is_measured_wherever_the_chunks_are_cut(value, size):
-    text, brackets = json.dumps(value).encode(), BracketDepth()
 
-    deepest = max(brackets.deepest_in(text[start : start + size]) for start in range(0, len(text), size))
 
-    assert (deepest, brackets.depth) == (depth_of(value), 0)
+@given(strategies.lists(strategies.dictionaries(AWKWARD, VALUES), min_size=1), VALUES, strategies.integers(4, 60))
+def test_events_come_whole_wherever_the_chunks_are_cut(tmp_path_factory, events, other, size):
+    path = tmp_path_factory.getbasetemp() / "cut.json"
+    path.write_text(json.dumps({"before": other, "traceEvents": events, "distributedInfo": [other, {}, {}]}))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trace_file, "_CHUNK_BYTES", size)
+        trace = trace_file.TraceFile(path, 1, Progress())
+        read = [event for batch in trace.batches(dict, "") for event in batch]
+
+    assert (read, trace.metadata.distributed_info) == (events, [other, {}, {}])
 
 
 @pytest.mark.parametrize("name", ["out.json", "out.json.gz", "trace.json"])

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 import torch.profiler
 from torch.profiler import (
     DeviceType,
@@ -28,7 +29,8 @@ from torch.profiler import (
 
 from flopwatch.errors import InputError, UncountedWarning
 from flopwatch.importers.trace import TraceReader, left_out
-from flopwatch.importers.trace.calls import TimelineCalls, may_compute
+from flopwatch.importers.trace.calls import TimelineCalls, TracedCall, may_compute
+from flopwatch.importers.trace.layout import Entry
 from flopwatch.importers.trace.timeline import Timeline
 from flopwatch.torch_internals.profiler import chrome_events, recorded_cycle
 
@@ -97,19 +99,21 @@ class profile(torch.profiler.profile):
 def _set_flops(events: Any, cycle: Any) -> dict[str, str]:
     """Replace torch's figures in the events of one cycle. Returns the uncounted operators, with the reasons."""
     listed = {(event.id, event.trace_name): event for event in events if event.device_type == DeviceType.CPU}
-    timeline, by_position = Timeline(), {}
-    for position, recorded in enumerate(chrome_events(cycle)):
-        timeline.add(position, recorded)
-        if (event := listed.get((recorded["args"]["External id"], recorded["name"]))) is not None:
+    recorded = list(chrome_events(cycle))
+    by_position: dict[int | None, Any] = {}
+    for position, entry in enumerate(recorded):
+        if (event := listed.get((entry["args"]["External id"], entry["name"]))) is not None:
             event.flops = 0
             by_position[position] = event
 
-    reasons = {}
-    for work in TimelineCalls(timeline):
-        if work.uncounted:
-            reasons[work.charges[0].op] = work.uncounted
+    def add_flops(work: TracedCall) -> None:
         # torch lists an operator and its only child as one event, if their names are the same.
         carrier = next((by_position[each] for each in work.positions if each in by_position), None)
         if carrier is not None:
             carrier.flops += work.flops
-    return reasons
+
+    timeline = Timeline(keeps_positions=True)
+    timeline.add(msgspec.json.decode(msgspec.json.encode(recorded), type=list[Entry]))
+    calls = TimelineCalls(timeline, listener=add_flops)
+    calls.count(timeline.nest())
+    return {row.op: row.uncounted for row in calls.tally.rows() if row.uncounted}

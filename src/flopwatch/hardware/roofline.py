@@ -31,6 +31,7 @@ _BY_CUDNN = re.compile("conv|rnn|lstm|gru")
 # These show what a device can reach. Attention does not: its kernels skip masked pairs that a dense count holds.
 _DOES_ALL_ITS_MACS = re.compile(r"(aten|mkl|mkldnn|onednn|quantized)::.*(mm|linear|conv|rnn|lstm|gru)")
 _TOO_LARGE_FOR_CACHES = 2**28
+_WIDEST_PATH = 60
 
 _LAYER_NUMBER = re.compile(r"(?<![^._])[0-9]{1,9}(?![^.])")
 
@@ -53,6 +54,18 @@ class Limit(NamedTuple):
     """By how much rows beat their bound. That makes up for no other row's loss."""
     seconds: float | None = None
     """The measured time, if there is one."""
+    unpriced_seconds: float = 0.0
+    """The part of it in uncounted rows. Nothing says how long they need, so it is not lost time."""
+    communication_seconds: float = 0.0
+    """The part of it in collectives. That is set by links and other ranks, and may be hidden behind compute."""
+
+    @property
+    def priced_seconds(self) -> float | None:
+        """The measured time without those two parts: what rates and time lost are over."""
+        if self.seconds is None:
+            return None
+        rest = self.seconds - self.unpriced_seconds - self.communication_seconds
+        return rest if rest > 1e-9 * self.seconds else 0.0
 
     @property
     def intensity(self) -> float | None:
@@ -65,17 +78,18 @@ class Limit(NamedTuple):
 
     @property
     def lost_seconds(self) -> float | None:
-        """The time beyond the least. Data that stays in a cache can beat the bound, which loses nothing."""
-        return None if self.seconds is None else max(self.seconds - self.least_seconds + self.spare_seconds, 0.0)
+        """The priced time beyond the least. Data that stays in a cache can beat the bound, which loses nothing."""
+        priced = self.priced_seconds
+        return priced and max(priced - self.least_seconds + self.spare_seconds, 0.0)
 
     @property
     def efficiency(self) -> float | None:
-        """The least time over the measured time: 1.0 is on the roofline."""
-        return self.least_seconds / self.seconds if self.seconds else None
+        """The least time over the priced time: 1.0 is on the roofline."""
+        return self.least_seconds / self.priced_seconds if self.priced_seconds else None
 
     @property
     def flops_per_second(self) -> float | None:
-        return self.flops / self.seconds if self.seconds else None
+        return self.flops / self.priced_seconds if self.priced_seconds else None
 
     @property
     def bound(self) -> Bound:
@@ -93,9 +107,9 @@ def combined(limits: Iterable[Limit]) -> Limit:
     parts = list(limits) or [Limit()]
     if len(parts) == 1:
         return parts[0]
-    *counts, seconds = zip(*parts, strict=True)
+    *counts, seconds, unpriced, communication = zip(*parts, strict=True)
     measured = [each for each in seconds if each is not None]
-    return Limit._make([*map(sum, counts), sum(measured) if measured else None])
+    return Limit._make([*map(sum, counts), sum(measured) if measured else None, sum(unpriced), sum(communication)])
 
 
 def row_peak_name(row: Row, run: Run) -> str:
@@ -125,9 +139,11 @@ def row_limit(row: Row, run: Run, hardware: Hardware) -> Limit:
     moving = row.bytes / hardware.bandwidth
     times = (computing, 0.0) if computing > moving else (0.0, moving)
     uncounted = 0 if row.uncounted is None else row.calls
-    spare = 0.0 if row.seconds is None else max(sum(times) - row.seconds, 0.0)
+    seconds = row.seconds or 0.0
+    unpriced, sending = seconds * (row.uncounted is not None), seconds * row.only_communicates
+    spare = 0.0 if row.seconds is None else max(sum(times) - (seconds - sending), 0.0)
     counts = (unrated, uncounted, row.communicated_bytes)
-    return Limit(row.flops, row.bytes, row.calls, *times, *counts, spare, row.seconds)
+    return Limit(row.flops, row.bytes, row.calls, *times, *counts, spare, row.seconds, unpriced, sending)
 
 
 class Place(NamedTuple):
@@ -187,9 +203,11 @@ class Roofline:
                 "so the least time holds only the memory traffic of that work."
             )
         if self.total.uncounted_calls:
-            notes.append("Uncounted operators add nothing to the least time.")
+            and_lost = ", and their time is not lost time" if self.total.unpriced_seconds else ""
+            notes.append(f"Uncounted operators add nothing to the least time{and_lost}.")
         if self.total.communicated_bytes:
-            notes.append("The least time leaves out the links between devices.")
+            and_lost = ", and the time of collectives is not lost time" if self.total.communication_seconds else ""
+            notes.append(f"The least time leaves out the links between devices{and_lost}.")
         if self.total.seconds is not None and self.report.run.device == "cpu" and self.hardware.origin == "rated":
             notes.append(f"The times are a CPU's, so they do not show what {self.hardware.name} would lose.")
         for name, measured in self.hardware.raised_from.items():
@@ -248,11 +266,13 @@ class Roofline:
             part: combined(row_limit(row, self.report.run, self.hardware) for row in rows)
             for part, rows in _timed_parts(self.report).items()
         }
-        return {part: limit for part, limit in limits.items() if (limit.seconds or 0.0) < limit.least_seconds}
+        # In a device's trace, an operator that took no time ran on the host.
+        least_time = -1.0 if self.report.device_time is None else 0.0
+        return {part: at for part, at in limits.items() if least_time < (at.seconds or 0.0) < at.least_seconds}
 
     def _note_on_beaten(self) -> str:
         part, _ = max(self._beaten.items(), key=lambda item: item[1].least_seconds - (item[1].seconds or 0.0))
-        where = f"{part[2] or part[1]} in {part[0] or 'the model'}"
+        where = f"{part[2] or part[1]} in {paths.shortened(part[0], _WIDEST_PATH) or 'the model'}"
         if len(self._beaten) > 1:
             where = f"{len(self._beaten):,} places, most of all {where}"
         causes = "That happens when data stays in a cache, a kernel fuses or skips work, or a peak is too low."

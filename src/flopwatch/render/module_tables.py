@@ -12,9 +12,18 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
-from flopwatch.render import units
+from flopwatch.render import summary, units
 from flopwatch.render.document import Cell, Section, Table, Text
-from flopwatch.render.totals import TIME_COLUMNS, grouped, modules_are_timed, sum_of, totals_table
+from flopwatch.render.totals import (
+    TIME_COLUMNS,
+    flops_cell,
+    grouped,
+    is_trace,
+    modules_are_timed,
+    shown_path,
+    sum_of,
+    totals_table,
+)
 from flopwatch.render.tree import ModuleNode, fold_repeats, walk
 from flopwatch.report.report import Report
 
@@ -23,6 +32,7 @@ _MOST_SIBLINGS = 24
 _INVISIBLE_SHARE = 0.0005
 
 _LEADER_DEPTHS = 5
+_WIDEST_PATH = 36
 _LEADS = {"time": "seconds", "FLOPs": "flops", "params": "params"}
 
 
@@ -100,6 +110,7 @@ def modules(report: Report, tree: ModuleNode, depth: int | None) -> Section | No
     parts = [(_label(entry), entry.node.totals) for entry in entries]
     timed = modules_are_timed(report)
     columns = ("Params", "MACs", "FLOPs", "% FLOPs", "Bytes", *(TIME_COLUMNS if timed else ()))
+    columns = columns[1:] if timed and is_trace(report) else columns
     table = totals_table("Module", parts, tree.totals, columns, ("Bytes", "MACs", "% FLOPs") if timed else ("Bytes",))
     return Section("Modules", [table, *(Text(note, "faint") for note in _notes(shown, entries))])
 
@@ -112,14 +123,16 @@ def leaders(report: Report, tree: ModuleNode, depth: int | None, top: int | None
     for level, node in walk(tree):
         if 0 < level <= (_LEADER_DEPTHS if depth is None else depth) and not node.is_own:
             levels[level].append(node)
+    headers = ("Module", "Depth", "Top by", "Time", "FLOPs", *(() if is_trace(report) else ("Params",)))
     rows: list[list[Cell]] = []
     for level, nodes in sorted(levels.items()):
         for node, leads in _leads(nodes, 1 if top is None else top).items():
             totals = node.totals
-            figures = [units.seconds(totals.seconds), units.flops(totals.flops), units.count(totals.params)]
+            flops = flops_cell(totals) if totals.uncounted_calls else units.flops(totals.flops)
+            figures = [units.seconds(totals.seconds), flops, units.count(totals.params)]
             top_by = "all three" if len(leads) == len(_LEADS) else ", ".join(leads)
-            rows.append([node.path, str(level), top_by, *figures])
-    table = Table(("Module", "Depth", "Top by", "Time", "FLOPs", "Params"), rows, text_columns=(0, 2))
+            rows.append([shown_path(report, node.path, _WIDEST_PATH), str(level), top_by, *figures][: len(headers)])
+    table = Table(headers, rows, text_columns=(0, 2))
     return Section("Top modules at each depth", [table]) if rows else None
 
 
@@ -141,8 +154,10 @@ def _label(entry: OutlineRow) -> Text:
 
 def _main_operator(own: ModuleNode) -> str:
     """Tells a reader that the own work of an attention block, say, is the attention itself."""
-    operators = grouped((row for row in own.rows if row.flops or row.bytes), lambda row: row.op)
-    return max(operators, key=lambda op: operators[op].weight, default="").removeprefix("aten::")
+    operators = grouped((row for row in own.rows if row.flops or row.bytes or row.uncounted), lambda row: row.op)
+    return (
+        max(operators, key=lambda op: operators[op].weight, default="").removeprefix("aten::").removeprefix("kernel::")
+    )
 
 
 def _has_gap(entry: OutlineRow) -> bool:
@@ -158,6 +173,8 @@ def _notes(shown: Outline, entries: list[OutlineRow]) -> list[str]:
         notes.append("(own): a module's work outside its submodules, and its main operator.")
     if any(map(_has_gap, entries)):
         notes.append("!: has uncounted calls.")
+    if shown.root.totals.unrated_seconds and shown.root.totals.flop_rate:
+        notes.append(summary.RATE_MEANING)
     hidden = []
     if any(not entry.is_open and shown.children_of(entry.node) for entry in entries):
         hidden.append(f"levels below {shown.depth}")

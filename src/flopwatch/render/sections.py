@@ -1,24 +1,26 @@
 """What a report says and in which order, for the terminal, Markdown and notebooks alike.
 
 The first screen has what ran, its totals, what they leave out, and its time. The roofline, the memory peak, the modules
-and the costliest operators follow.
+and the costliest operators follow. A device's trace begins with where that device's time went.
 """
 
 from __future__ import annotations
 
 from flopwatch.errors import InputError
 from flopwatch.hardware.roofline import Place, Roofline, peaks_needed
-from flopwatch.render import summary, units
-from flopwatch.render.document import Block, Cell, Fact, Section, Table, Text
+from flopwatch.render import device_time, summary, units
+from flopwatch.render.document import Block, Cell, Fact, Section, Table, Text, as_text
 from flopwatch.render.module_tables import leaders, modules
 from flopwatch.render.totals import (
     TIME_COLUMNS,
     Totals,
     amount,
     grouped,
+    has_no_counts,
     operators_are_timed,
     phase_totals,
     share,
+    shown_path,
     sum_of,
     totals_table,
 )
@@ -27,6 +29,9 @@ from flopwatch.report.records import OVERHEAD
 from flopwatch.report.report import Report
 
 _SHOWN_GAPS = 20
+_SHOWN_TIMED_GAPS = 8
+_WIDEST_PLACE = 20
+_WIDEST_PATH = 70
 
 _PLACES = 5
 _ORIGINS = {"rated": "rated", "measured": "measured, not rated", "given": "as given"}
@@ -44,7 +49,7 @@ def report_sections(report: Report, *, depth: int | None = None, top: int | None
             raise InputError(f"{name} must be 0 or more, not {limit}.")
     tree = module_tree(report)
     sections = [
-        Section(summary.title(report), [summary.facts(report)]),
+        *_opening(report, top),
         totals(report, tree.totals),
         uncounted(report, top),
         time(report, tree.totals),
@@ -53,12 +58,28 @@ def report_sections(report: Report, *, depth: int | None = None, top: int | None
         modules(report, tree, depth),
         leaders(report, tree, depth, top),
         operators(report, tree.totals, top),
-        collectives(report),
+        None if report.device_time else collectives(report, top),
     ]
     return [section for section in sections if section is not None]
 
 
-def totals(report: Report, whole: Totals) -> Section:
+def _opening(report: Report, top: int | None) -> list[Section | None]:
+    overview = device_time.overview(report)
+    if overview is None:
+        return [Section(summary.title(report), [summary.facts(report)])]
+    return [
+        Section(summary.title(report), [Text(as_text(overview.title).text, "strong"), *overview.blocks]),
+        Section("", [summary.facts(report)]),
+        device_time.steps(report, top),
+        device_time.idle(report, top),
+        device_time.kernels(report, top),
+        collectives(report, top),
+    ]
+
+
+def totals(report: Report, whole: Totals) -> Section | None:
+    if has_no_counts(report):
+        return None
     rows = [
         (figure.label, Text(figure.rounded, "strong"), f"{figure.exact:,}", Text(figure.remark, "faint"))
         for figure in summary.figures(report)
@@ -78,14 +99,32 @@ def uncounted(report: Report, top: int | None = None) -> Section:
     gaps = summary.gaps(report)
     if not gaps:
         return Section("", [Text(summary.completeness(report), "faint")])
-    rows = [(gap.op, f"{gap.calls:,}", _where(gap.modules), gap.reason) for gap in gaps]
-    shown = max(top or 0, _SHOWN_GAPS)
+    if has_no_counts(report) and len(gaps) > _SHOWN_TIMED_GAPS and not top:  # The top operators are these.
+        return Section("", [Text(summary.completeness(report), "alert")])
+    is_timed = any(gap.seconds for gap in gaps)
+    shown = max(top or 0, _SHOWN_TIMED_GAPS if is_timed else _SHOWN_GAPS)
     if rest := gaps[shown:]:
-        rows[shown:] = [
-            (f"({units.plural(len(rest), 'other')})", f"{sum(gap.calls for gap in rest):,}", "", "see --top")
+        calls, seconds = sum(gap.calls for gap in rest), sum(gap.seconds for gap in rest)
+        gaps[shown:] = [
+            summary.UncountedCalls(f"({units.plural(len(rest), 'other')})", calls, "see --top", (), seconds)
         ]
-    table = Table(("Operator", "Calls", "In", "Reason"), rows, text_columns=(0, 2, 3))
-    return Section(Text(summary.completeness(report), "alert"), [table, summary.UNCOUNTED_CURE])
+    table = _gaps_by_time(report, gaps) if is_timed else _gaps_by_calls(report, gaps)
+    return Section(Text(summary.completeness(report), "alert"), [table, summary.uncounted_cure(report)])
+
+
+def _gaps_by_calls(report: Report, gaps: list[summary.UncountedCalls]) -> Table:
+    rows = [(gap.op, f"{gap.calls:,}", _where(report, gap.modules), gap.reason) for gap in gaps]
+    return Table(("Operator", "Calls", "In", "Reason"), rows, text_columns=(0, 2, 3))
+
+
+def _gaps_by_time(report: Report, gaps: list[summary.UncountedCalls]) -> Table:
+    """A name, a place and a reason are too long for one line."""
+    rows: list[list[Cell]] = []
+    for gap in gaps:
+        rows.append([gap.op, f"{gap.calls:,}", units.seconds(gap.seconds), share(gap.seconds, report.seconds)])
+        place = f", in {_where(report, gap.modules)}" if any(gap.modules) else ""
+        rows.append([Text(f"  {gap.reason}{place}", "faint"), "", "", ""])
+    return Table(("Operator", "Calls", "Time", "% time"), rows)
 
 
 def time(report: Report, whole: Totals) -> Section | None:
@@ -99,13 +138,15 @@ def time(report: Report, whole: Totals) -> Section | None:
     return Section("Measured time", blocks)
 
 
-def _where(modules: tuple[str, ...]) -> str:
-    first = modules[0] or summary.ROOT_NAME
+def _where(report: Report, modules: tuple[str, ...]) -> str:
+    if not modules:
+        return ""
+    first = shown_path(report, modules[0], _WIDEST_PLACE) or summary.ROOT_NAME
     return first if len(modules) == 1 else f"{first} and {units.plural(len(modules) - 1, 'other')}"
 
 
 def roofline(report: Report, top: int | None) -> Section | None:
-    if report.hardware is None:
+    if report.hardware is None or has_no_counts(report):
         return None
     held = report.roofline()
     blocks: list[Block] = [_facts(held)]
@@ -127,8 +168,12 @@ def _facts(held: Roofline) -> list[Fact]:
         least += f" ({units.number(total.intensity)} FLOPs/byte)"
     facts = [Fact("Peaks", f"{', '.join(peaks)} ({_ORIGINS[hardware.origin]})"), Fact("Least time", least)]
     if total.seconds is not None:
-        lost = f"{units.seconds(total.lost_seconds)}, {units.share(total.lost_seconds, total.seconds)}"
-        facts.append(Fact("Lost", f"{lost} of the {units.seconds(total.seconds)} measured"))
+        lost = f"{units.seconds(total.lost_seconds)}, {units.share(total.lost_seconds, total.priced_seconds)}"
+        extent = "of priced work" if total.unpriced_seconds or total.communication_seconds else "measured"
+        text = f"{lost} of the {units.seconds(total.priced_seconds)} {extent}"
+        if (device := held.report.device_time) is not None and device.idle >= 0.005 * device.span:
+            text += f", beside {units.seconds(device.idle)} in which the device was idle"
+        facts.append(Fact("Lost", text))
     return facts + [Fact("Note", note) for note in held.notes]
 
 
@@ -145,7 +190,8 @@ def _ranking(held: Roofline, places: list[Place]) -> Table:
         else:
             times = [Text(least, "strong"), share(limit.least_seconds, held.least_seconds)]
         figures = [limit.bound, intensity, *times]
-        module = (place.module or summary.ROOT_NAME) + (f" x{len(place.modules)}" if len(place.modules) > 1 else "")
+        module = shown_path(held.report, place.module, _WIDEST_PATH) or summary.ROOT_NAME
+        module += f" x{len(place.modules)}" if len(place.modules) > 1 else ""
         # A path and an operator together are too long for one line.
         if work := ", ".join(filter(None, [place.op, place.phase if with_phases else ""])):
             rows += [[module, *[""] * len(figures)], [f"  {work}", *figures]]
@@ -194,13 +240,19 @@ def operators(report: Report, whole: Totals, top: int | None) -> Section | None:
 
     columns = ("Calls", "MACs", "FLOPs", "% FLOPs", "Bytes", *(TIME_COLUMNS if timed else ()))
     optional = ("MACs", "Bytes", "% FLOPs") if timed else ("MACs",)
-    blocks: list[Block] = [totals_table("Operator", shown, whole, columns, optional)]
+    estimated = set(report.run.estimated)
+    marked = [(f"{op} {summary.ESTIMATE}" if op in estimated else op, each) for op, each in shown]
+    blocks: list[Block] = [totals_table("Operator", marked, whole, columns, optional)]
     if OVERHEAD in names:
         blocks.append(Text(summary.OVERHEAD_MEANING, "faint"))
+    if timed and whole.unrated_seconds and whole.flop_rate:
+        blocks.append(Text(summary.RATE_MEANING, "faint"))
     return Section(f"Top operators by {'time' if timed else 'FLOPs'}", blocks)
 
 
-def collectives(report: Report) -> Section | None:
+def collectives(report: Report, top: int | None = None) -> Section | None:
+    if report.collectives:
+        return device_time.collectives(report, top)
     communicating = {row.op for row in report.rows if row.communicated_bytes}
     if not communicating:
         return None

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import NamedTuple
 
 from flopwatch.render import units
 from flopwatch.render.document import Fact
-from flopwatch.report.records import OVERHEAD, Memory
+from flopwatch.render.totals import grouped, has_no_counts, is_trace, sum_of
+from flopwatch.report.records import OVERHEAD, Memory, Row
 from flopwatch.report.report import Report
 
 ROOT_NAME = "(root)"
 """Stands for the empty path of the model itself."""
 
 OVERHEAD_MEANING = f"{OVERHEAD} is the time between operators: Python, dispatch, an idle device."
+RATE_MEANING = "Achieved: over priced work only, without uncounted calls and collectives."
+ESTIMATE = "~"
 UNCOUNTED_CURE = "To count one, give it a @flopwatch.rule or call it under flopwatch.declare."
 
 _ATTENTION = {
@@ -43,6 +46,8 @@ class UncountedCalls(NamedTuple):
     calls: int
     reason: str
     modules: tuple[str, ...]
+    """The one with the most time first."""
+    seconds: float = 0.0
 
 
 def title(report: Report) -> str:
@@ -61,14 +66,27 @@ def facts(report: Report) -> list[Fact]:
     known = [
         Fact("Inputs", run.inputs),
         Fact("Run", ", ".join(filter(None, setting))),
-        Fact("Attention", _ATTENTION[run.attention]),
+        Fact("Attention", "" if has_no_counts(report) else _ATTENTION[run.attention]),
         *(Fact("Note", note) for note in run.notes),
+        Fact("Estimated", _estimates(report)),
     ]
     return [fact for fact in known if fact.text]
 
 
+def _estimates(report: Report) -> str:
+    estimated = set(report.run.estimated)
+    rows = [row for row in report.rows if row.op in estimated] if estimated else []
+    if not (flops := sum(row.other_flops for row in rows)):
+        return ""
+    operators = units.plural(len({row.op for row in rows}), "operator")
+    share = units.share(flops, report.flops)
+    return f"The arithmetic of {operators}, marked {ESTIMATE}, which is {share} of all FLOPs. MACs are exact."
+
+
 def figures(report: Report) -> list[Figure]:
     """The totals over all phases, with those that only some runs have."""
+    if has_no_counts(report):
+        return []
     beyond = sorted({row.phase for row in report.rows if row.macs} - {"forward", "backward"}, reverse=True)
     extent = f"with {' and '.join(beyond)}" if beyond else "as in papers"
     found = [
@@ -81,7 +99,7 @@ def figures(report: Report) -> list[Figure]:
         found.insert(
             2, Figure("Model FLOPs", units.flops(model_flops), model_flops, "forward + backward, as in papers")
         )
-    if report.params or report.run.device:  # A trace knows neither.
+    if not is_trace(report):
         found.append(Figure("Parameters", units.count(report.params), report.params, _tied_remark(report)))
     for label, part, remark in (
         ("Trainable", report.trainable_params, ""),
@@ -100,13 +118,26 @@ def figures(report: Report) -> list[Figure]:
     return found
 
 
+def time_label(report: Report) -> str:
+    """A device's kernels may overlap, and leave gaps."""
+    return "Time" if report.device_time is None else "Kernel time"
+
+
 def time_facts(report: Report) -> list[Fact]:
     """The time of a step, its spread, the throughput and the method. Empty for a report that was not timed."""
     timing, seconds = report.timing, report.seconds
     if timing is None or seconds is None:
         return []
     time = units.seconds(seconds)
-    rates = [units.flop_rate(report.flops / seconds)] if seconds else []
+    whole = sum_of(grouped(report.rows, lambda row: "").values())
+    rates = [units.flop_rate(whole.flop_rate)] if whole.flop_rate else []
+    priced = ""
+    if rates and whole.unrated_seconds:
+        rates[0] += " over priced work"
+        part = seconds - whole.unrated_seconds
+        priced = f"{units.seconds(part)}, {units.share(part, seconds)} of it; the rest is uncounted, or communication"
+    elif rates and report.device_time is not None:
+        rates[0] += " while kernels ran"
     # Repeats, samples and tokens belong to the whole step.
     if not report.selection:
         if len(timing.repeats) > 1:
@@ -117,7 +148,8 @@ def time_facts(report: Report) -> list[Fact]:
             f"{units.number(amount / seconds)} {name}/s" for name, amount in amounts.items() if amount and seconds
         ]
     known = [
-        Fact("Time", time),
+        Fact(time_label(report), time),
+        Fact("Priced work", priced),
         Fact("Throughput", ", ".join(rates)),
         Fact("Method", timing.method),
         Fact("Breakdown", _BREAKDOWN[timing.breakdown]),
@@ -126,13 +158,24 @@ def time_facts(report: Report) -> list[Fact]:
 
 
 def gaps(report: Report) -> list[UncountedCalls]:
-    """What is uncounted, most calls first."""
-    calls: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    """What is uncounted: the most time first, and then the most calls."""
+    groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
     for row in report.rows:
         if row.uncounted is not None:
-            calls[row.op, row.uncounted][row.module] += row.calls
-    found = [UncountedCalls(op, modules.total(), reason, tuple(modules)) for (op, reason), modules in calls.items()]
-    return sorted(found, key=lambda gap: -gap.calls)
+            groups[row.op, row.uncounted].append(row)
+    found = []
+    for (op, reason), rows in groups.items():
+        by_module = grouped(rows, lambda row: row.module)
+        modules = sorted(by_module, key=lambda path: -(by_module[path].seconds or 0.0))
+        whole = sum_of(by_module.values())
+        found.append(UncountedCalls(op, whole.calls, reason, tuple(modules), whole.seconds or 0.0))
+    return sorted(found, key=lambda gap: (-gap.seconds, -gap.calls))
+
+
+def uncounted_cure(report: Report) -> str:
+    if is_trace(report) and report.timing is not None:
+        return "To count an operator whose shapes are recorded, give it a @flopwatch.rule, and use read_trace."
+    return UNCOUNTED_CURE
 
 
 def completeness(report: Report) -> str:
@@ -141,6 +184,8 @@ def completeness(report: Report) -> str:
     if not uncounted:
         return "Nothing is uncounted: every operator that ran has a rule."
     calls, operators = units.plural(sum(uncounted.values()), "call"), units.plural(len(uncounted), "operator")
+    if has_no_counts(report):
+        return f"Uncounted: {calls} of {operators}, so there are no FLOPs to show."
     return f"Uncounted: {calls} of {operators}, so the totals are too low."
 
 

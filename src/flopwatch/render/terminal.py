@@ -120,7 +120,9 @@ class Layout:
     def _row(self, cells: Sequence[Text], columns: list[_Column], widths: list[int]) -> Iterator[Line]:
         if cell_len(cells[0].text) > widths[0]:
             # A long name takes a line of its own, so that it can still be read, searched for and copied whole.
-            yield from ([Text(part, cells[0].tone)] for part in chop_cells(cells[0].text, self.width))
+            name = cells[0].text.lstrip()
+            indent = " " * min(len(cells[0].text) - len(name), self.width // 2)
+            yield from ([Text(indent + part, cells[0].tone)] for part in _wrapped(name, self.width - len(indent)))
             cells = [Text(""), *cells[1:]]
             if not any(cell.text for cell in cells):
                 return

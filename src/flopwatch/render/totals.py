@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from flopwatch.render import units
 from flopwatch.render.document import Cell, Table, Text
+from flopwatch.report import paths
 from flopwatch.report.call import PHASES
 from flopwatch.report.records import ModuleRecord, Row
 from flopwatch.report.report import Report
@@ -31,6 +32,17 @@ class Totals:
     tied_params: int = 0
     held_bytes: int = 0
     """Live tensor storage at the memory peak."""
+    unrated_seconds: float = 0.0
+    """The time of uncounted calls and of collectives, which no rate is over."""
+    untimed_flops: int = 0
+    """Of calls that took none of the time: in a device's trace, those on the host."""
+
+    @property
+    def flop_rate(self) -> float | None:
+        """Per second of priced work."""
+        seconds = (self.seconds or 0.0) - self.unrated_seconds
+        flops = self.flops - self.untimed_flops
+        return flops / seconds if flops and seconds > 1e-9 * self.unrated_seconds else None
 
     @property
     def flops(self) -> int:
@@ -49,6 +61,10 @@ class Totals:
         self._add_work(row)
         if row.uncounted is not None:
             self.uncounted_calls += row.calls
+        if row.seconds == 0:
+            self.untimed_flops += row.flops
+        elif row.seconds and (row.uncounted is not None or row.only_communicates):
+            self.unrated_seconds += row.seconds
 
     def add_module(self, module: ModuleRecord | Totals) -> None:
         self.params += module.params
@@ -59,6 +75,8 @@ class Totals:
         self.add_module(other)
         self.uncounted_calls += other.uncounted_calls
         self.held_bytes += other.held_bytes
+        self.unrated_seconds += other.unrated_seconds
+        self.untimed_flops += other.untimed_flops
 
     def _add_work(self, work: Row | Totals) -> None:
         self.calls += work.calls
@@ -95,12 +113,12 @@ _COLUMNS: dict[str, Callable[[Totals, Totals], Cell]] = {
     "Params": lambda part, _: "tied" if part.tied_params and not part.params else amount(part.params, units.count),
     "MACs": lambda part, _: amount(part.macs, units.macs),
     "Exact MACs": lambda part, _: f"{part.macs:,}",
-    "FLOPs": lambda part, _: _flops(part),
+    "FLOPs": lambda part, _: flops_cell(part),
     "% FLOPs": lambda part, whole: share(part.flops, whole.flops),
     "Bytes": lambda part, _: amount(part.bytes, units.size),
     "Time": lambda part, _: units.seconds(part.seconds),
     "% time": lambda part, whole: share(part.seconds, whole.seconds),
-    "Achieved": lambda part, _: units.flop_rate(units.ratio(part.flops or None, part.seconds)),
+    "Achieved": lambda part, _: units.flop_rate(part.flop_rate),
 }
 
 TIME_COLUMNS = ("Time", "% time", "Achieved")
@@ -113,7 +131,9 @@ def totals_table(
     columns: Sequence[str],
     optional: Sequence[str] = (),
 ) -> Table:
-    """A row for each named part. Shares are of `whole`."""
+    """A row for each named part. Shares are of `whole`. Counts are left out if all that could have one is uncounted."""
+    if whole.uncounted_calls and not whole.flops and whole.seconds is not None:
+        columns = [column for column in columns if column in ("Calls", "Params", "Time", "% time")]
     rows = [[name, *(_COLUMNS[column](part, whole) for column in columns)] for name, part in parts]
     return Table([heading, *columns], rows, optional=optional)
 
@@ -128,6 +148,21 @@ def share(part: float | None, whole: float | None) -> Cell:
     return Text(units.share(part, whole), "strong" if part >= _LARGE_SHARE * whole else "plain")
 
 
+def is_trace(report: Report) -> bool:
+    """A trace knows neither parameters nor where the model was."""
+    return not report.params and not report.run.device
+
+
+def has_no_counts(report: Report) -> bool:
+    """As in a trace without shapes, whose totals of 0 would be wrong."""
+    return is_trace(report) and report.timing is not None and not report.flops and bool(report.uncounted)
+
+
+def shown_path(report: Report, path: str, width: int) -> str:
+    """A trace's modules are named by their classes, which makes for very long paths."""
+    return paths.shortened(path, width) if is_trace(report) else path
+
+
 def modules_are_timed(report: Report) -> bool:
     return report.timing is not None and report.timing.breakdown != "phase"
 
@@ -136,5 +171,5 @@ def operators_are_timed(report: Report) -> bool:
     return report.timing is not None and report.timing.breakdown == "operator"
 
 
-def _flops(part: Totals) -> Cell:
+def flops_cell(part: Totals) -> Cell:
     return Text("uncounted", "alert") if part.uncounted_calls and not part.flops else amount(part.flops, units.flops)

@@ -14,6 +14,14 @@ from dataclasses import dataclass, field
 COMMUNICATION, COPY = "communication", "copy"
 """The two kinds of kernel that do not count as compute."""
 
+LONGEST_LAUNCH = 0.001
+"""Seconds between two launches, beyond which the host was not just launching."""
+
+LAUNCHING, HOST_WORK, LOADING, COMPILING = "launching", "other host work", "loading data", "compiling"
+SYNCHRONISING, AFTER_SYNC, COPYING, ALLOCATING = "synchronising", "after synchronising", "copying", "allocating"
+QUEUED, NOT_RECORDED = "ahead of the device", "not recorded"
+"""The keys of `DeviceTime.idle_by_cause`."""
+
 MOST_STREAM_EVENTS = 50_000_000
 
 # What crosses the slowest link for each byte of payload, as NCCL's benchmarks define bus bandwidth: a factor, and

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 _OWN = "(own)"
 _SHOWN_RANGES = 3
+_ELLIPSIS = "..."
 
 WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 """What torch.compile, checkpoint_wrapper and FSDP call the module that they wrap. Paths leave these out."""
@@ -67,3 +68,14 @@ def _range_name(names: set[str]) -> str:
     if len(ranges) > _SHOWN_RANGES:
         ranges[2:-1] = ["..."]
     return stem + ",".join(ranges)
+
+
+def shortened(path: str, width: int) -> str:
+    """With as many of its last names as fit, which say most. The last one is always whole."""
+    names = path.split(".")
+    if len(path) <= width or len(names) < 3:
+        return path
+    kept = [names.pop()]
+    while len(names) > 1 and len(".".join([names[-1], *kept])) + len(_ELLIPSIS) <= width:
+        kept.insert(0, names.pop())
+    return _ELLIPSIS + ".".join(kept)

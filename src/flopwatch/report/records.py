@@ -42,6 +42,10 @@ class Row(NamedTuple):
     def flops(self) -> int:
         return 2 * self.macs + self.other_flops
 
+    @property
+    def only_communicates(self) -> bool:
+        return bool(self.communicated_bytes) and not self.flops
+
 
 class ModuleRecord(NamedTuple):
     """One module. Figures leave its submodules out, and a tied weight belongs to its first owner."""

@@ -154,6 +154,7 @@ def _report_of(document: Document) -> Report:
     _check_modules(report)
     if report.hardware and not all([report.hardware.bandwidth, *report.hardware.peak_flops.values()]):
         raise MismatchError("has a peak of 0", "hardware")
+    _check_streams(report)
     totals = document.get("totals", {})
     if not isinstance(totals, dict):
         raise MismatchError("should be an object", "totals")
@@ -161,6 +162,19 @@ def _report_of(document: Document) -> Report:
         if name in totals and totals[name] != getattr(report, name):
             raise MismatchError("is not what the file adds up to (after an edit, delete the totals)", f"totals.{name}")
     return report
+
+
+def _check_streams(report: Report) -> None:
+    """The page unpacks them as they are."""
+    if (time := report.device_time) is None:
+        return
+    for index, stream in enumerate(time.streams):
+        try:
+            waits, lengths, kernels = stream.columns()
+            if min(*map(min, (waits, lengths, kernels))) < 0 or max(kernels) >= len(time.kernels):
+                raise ValueError
+        except ValueError:
+            raise MismatchError("is no stream of events", f"device_time.streams[{index}]") from None
 
 
 def _check_modules(report: Report) -> None:

@@ -47,7 +47,8 @@ def _is_python_call(event: Any) -> bool:
 
 
 def _inputs(event: Any) -> dict[str, Any]:
-    inputs = {"Input type": event.dtypes(), "Concrete Inputs": event.concrete_inputs()}
+    values = ["" if isinstance(value, str) else str(value) for value in event.concrete_inputs()]
+    inputs = {"Input type": event.dtypes(), "Concrete Inputs": values}
     if not hasattr(event, "structured_input_shapes"):  # Older releases give neither strides nor lists of tensors.
         return {**inputs, "Input Dims": event.shapes()}
     return {**inputs, "Input Dims": event.structured_input_shapes(), "Input Strides": event.structured_input_strides()}

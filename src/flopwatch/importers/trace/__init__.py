@@ -1,36 +1,43 @@
-"""Counts a Chrome trace that torch.profiler recorded with `record_shapes=True`. Needs no torch."""
+"""Makes a report of a Chrome trace that torch.profiler recorded. Needs no torch."""
 
 from __future__ import annotations
 
 import os
-import re
+import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import Any
+from operator import attrgetter
 
 from flopwatch.errors import InputError, UncountedError, UncountedWarning
 from flopwatch.files import PathLike, check_writable
 from flopwatch.hardware.lookup import find_rated
 from flopwatch.importers.trace.annotate import annotation, write_annotated
+from flopwatch.importers.trace.arguments import NO_SHAPES
 from flopwatch.importers.trace.calls import TimelineCalls, TracedCall
+from flopwatch.importers.trace.collectives import Collectives, grouped, recorded
+from flopwatch.importers.trace.device import Steps, device_time
 from flopwatch.importers.trace.file import MAX_GB, TraceFile
-from flopwatch.importers.trace.timeline import Timeline
+from flopwatch.importers.trace.layout import Entry
+from flopwatch.importers.trace.timeline import BadEventError, Event, Timeline
 from flopwatch.progress import Progress
 from flopwatch.render import units
-from flopwatch.report.records import Hardware, Run, Timing
+from flopwatch.report.device_time import COMMUNICATION
+from flopwatch.report.records import Hardware, Row, Run, Timing
 from flopwatch.report.report import Report
-from flopwatch.rules.tally import BETWEEN_OPERATORS, Tally
+from flopwatch.rules import table
+from flopwatch.rules.tally import Tally
 
 __all__ = ["read_trace"]
 
-# Shapes are recorded for all operators or for none, so this many tell.
-_ENOUGH_OPERATORS = 1000
 _NAMED_OPERATORS = 8
+_ROOTS_AT_ONCE = 20_000
 
-# A trace does not hold PyTorch's settings, but the kernels of cuBLAS, cuDNN and CUTLASS say TF32 in their names.
-_TF32_KERNEL = re.compile(r"tf32|s1688", re.IGNORECASE)
-
+_NO_SHAPES = "The trace holds no shapes, so it gives times and no FLOPs. For those, record it with record_shapes=True."
+_NO_OPERATORS = (
+    "The trace holds the device's activity alone, so it gives times and no FLOPs. For those, record it with "
+    "ProfilerActivity.CPU among the activities, and record_shapes=True."
+)
 _NO_MODULES = "A trace does not hold parameters, and names modules only if it is recorded with with_stack=True."
 
 
@@ -60,20 +67,22 @@ def read_trace(
 class TraceReader:
     """One trace, read and priced. It neither warns nor writes until it is asked to."""
 
-    def __init__(self, path: PathLike, step: int | None, max_gb: float, annotate: PathLike | None) -> None:
+    def __init__(
+        self, path: PathLike, step: int | None, max_gb: float, annotate: PathLike | None, quiet: bool = False
+    ) -> None:
         if not isinstance(max_gb, int | float) or not max_gb > 0:
             raise InputError(f"The size limit must be a number of gigabytes above 0, not {max_gb!r}.")
         if annotate is not None:
             check_writable(annotate)
         self._annotate = annotate
-        self._annotations: dict[int, str] = {}
-        self._nanoseconds = 0
-        self._devices: set[int] = set()
-        self._tf32: set[str] = set()
-        self._progress = Progress()
+        self._annotations: dict[int, bytes] = {}
+        self._progress = Progress(threading.TIMEOUT_MAX) if quiet else Progress()
         with self._progress:
             self._trace = TraceFile(path, max_gb, self._progress)
-            self.report = self._count(self._timeline(), step)
+            timeline = self._timeline()
+            if step is not None and step not in timeline.steps:
+                raise InputError(f"{self._trace.name} has no ProfilerStep#{step}. {_steps_in(timeline)}")
+            self.report = self._count(timeline, step)
 
     def write_annotated(self) -> None:
         if self._annotate is not None:
@@ -81,84 +90,72 @@ class TraceReader:
                 write_annotated(self._trace, self._annotations, self._annotate)
 
     def _timeline(self) -> Timeline:
-        timeline, name = Timeline(), self._trace.name
-        for position, event in enumerate(self._trace.events()):
-            try:
-                timeline.add(position, event)
-            except (AttributeError, KeyError, TypeError, ValueError, ArithmeticError):
-                raise InputError(
-                    f"{name} is no torch.profiler trace, or a damaged one: event {position + 1:,} has a missing or "
-                    "invalid name, time or shape. Export it again with export_chrome_trace."
-                ) from None
-            if not timeline.has_shapes and timeline.operators >= _ENOUGH_OPERATORS:
-                break
-        if not timeline.operators:
+        timeline = Timeline(keeps_positions=self._annotate is not None)
+        try:
+            for entries in self._trace.batches(Entry, "Reading the trace, MB"):
+                timeline.add(entries)
+        except BadEventError as error:
+            raise self._trace.bad_event(*error.args) from None
+        if not timeline.has_operators and not timeline.kernels:
             raise InputError(
-                f"{name} is not a trace of PyTorch operators: it holds none. Record one with torch.profiler.profile, "
-                "with ProfilerActivity.CPU among the activities and record_shapes=True."
-            )
-        if not timeline.has_shapes:
-            raise InputError(
-                f"{name} holds no shapes. Record it again with torch.profiler.profile(record_shapes=True)."
+                f"{self._trace.name} is not a trace of PyTorch operators or of a GPU's kernels: it holds none. "
+                "Record one with torch.profiler.profile, with ProfilerActivity.CPU among the activities and "
+                "record_shapes=True."
             )
         return timeline
 
     def _count(self, timeline: Timeline, step: int | None) -> Report:
-        if step is not None and step not in timeline.steps:
-            raise InputError(f"{self._trace.name} has no ProfilerStep#{step}. {_steps_in(timeline)}")
-        calls = TimelineCalls(timeline, None if step is None else timeline.steps[step])
-        for done, work in enumerate(calls):
-            self._add(calls.tally, work)
-            if self._annotate is not None and work.positions and (members := annotation(work)):
-                self._annotations[work.positions[0]] = members
-            if not done % 4096:
-                self._progress.update("Counting events", done)
-        return self._report(calls, timeline, step)
+        steps, roots = Steps(timeline.steps), timeline.nest()
+        collectives = Collectives(steps, self._trace.metadata.distributed_info)
+        window = None if step is None else timeline.steps[step]
+        calls = TimelineCalls(timeline, window, None if self._annotate is None else self._note, collectives)
+        for done in range(0, len(roots), _ROOTS_AT_ONCE):
+            self._progress.update("Counting events", done, len(roots))
+            calls.count(roots[done : done + _ROOTS_AT_ONCE])
+        _add_collectives_without_rows(collectives, timeline)
+        self.rank, self.world_size = collectives.rank, collectives.world_size
+        self.collective_calls = [each for each in collectives.calls if step in (None, each.step)]
 
-    def _add(self, tally: Tally, work: TracedCall) -> None:
-        place = (work.context.module, work.context.phase)
-        tally.add((place, work.call), int(work.call != BETWEEN_OPERATORS), work.nanoseconds / 1e9)
-        self._nanoseconds += work.nanoseconds
-        charge = work.charges[0]
-        for kernel in work.kernels:
-            self._devices.add(kernel.device)
-            if charge.macs and charge.dtype == "float32" and _TF32_KERNEL.search(kernel.name):
-                self._tf32.add("convolution" if "conv" in charge.op or "rnn" in charge.op else "matmul")
-
-    def _report(self, calls: TimelineCalls, timeline: Timeline, step: int | None) -> Report:
-        """With notes that say what its figures cover."""
-        name, rows, earlier = os.path.basename(self._trace.name), tuple(calls.tally.rows()), timeline.joined.earlier
-        hardware, device_note = self._hardware(self._trace.device_properties)
-        notes = (
-            _steps_note(timeline, step),
-            device_note,
-            f"Left out: {units.plural(earlier, 'kernel')} launched before the recording began." if earlier else "",
-            "A trace does not hold parameters." if timeline.has_modules else _NO_MODULES,
-        )
-        start, end = timeline.span if step is None else timeline.steps[step]
-        what = "The sum of the GPU's kernels and copies" if timeline.kernels else "The sum of the CPU's events"
-        span = f"{'trace' if step is None else 'step'} spans {units.seconds((end - start) / 1e9)}"
-        method = f"{what}, as torch.profiler timed them. By the clock, the {span}."
+        rows = tuple(calls.tally.rows())
+        hardware, device_note = self._hardware({kernel.stream[0] for kernel in timeline.kernels})
+        notes = (*_notes_on_extent(timeline, step), self._rank_note(), device_note, _missing(timeline))
         return Report(
             rows=rows,
             modules=Tally.modules(calls.places.records(), rows),
             # With no `device`, the roofline never takes the peaks of the machine that reads the trace.
-            run=Run(model=name, tf32=tuple(sorted(self._tf32)), notes=tuple(filter(None, notes))),
-            timing=Timing(method=method, repeats=(self._nanoseconds / 1e9,)),
+            run=Run(
+                model=os.path.basename(self._trace.name),
+                tf32=tuple(sorted(calls.tf32)),
+                notes=tuple(filter(None, notes)),
+                estimated=_estimated(rows),
+            ),
+            timing=Timing(method=_method(timeline, roots, step), repeats=(calls.nanoseconds / 1e9,)),
             hardware=hardware,
+            device_time=device_time(timeline.kernels, steps, timeline.host, step),
+            collectives=grouped(self.collective_calls),
         )
 
-    def _hardware(self, properties: Any) -> tuple[Hardware | None, str]:
+    def _note(self, work: TracedCall) -> None:
+        if (position := work.positions[0]) is not None and (figures := annotation(work)):
+            self._annotations[position] = figures
+
+    def _rank_note(self) -> str:
+        if self.rank is None or not self.world_size or self.world_size < 2:
+            return ""
+        return f"This is rank {self.rank} of {self.world_size:,}. Give all the ranks' traces to find a straggler."
+
+    def _hardware(self, devices: set[object]) -> tuple[Hardware | None, str]:
         """A machine's GPUs are listed even where none was used, so the kernels say which count."""
-        if not self._devices:
+        properties = self._trace.metadata.device_properties
+        if not devices:
             return None, "No GPU work was recorded, so the trace names no hardware; a roofline needs --hardware."
         listed = [each for each in properties if isinstance(each, dict)] if isinstance(properties, list) else []
-        used = [each for each in listed if each.get("id") in list(self._devices)] or listed
+        used = [each for each in listed if each.get("id") in list(devices)] or listed
         names = sorted({str(each["name"]) for each in used if each.get("name")})
         hardware = find_rated(names[0]) if len(names) == 1 else None
         note = f"Recorded on {' and '.join(names) or 'a device that the trace does not name'}."
-        if len(self._devices) > 1:
-            note += f" The work and the times of {len(self._devices)} devices are added up."
+        if len(devices) > 1:
+            note += f" The work of {len(devices)} devices is added up, and they count as busy while any one of them is."
         return hardware, note if hardware else f"{note} Its peaks are not known; a roofline needs --hardware."
 
 
@@ -172,6 +169,8 @@ def left_out(reasons: Mapping[str, str]) -> str:
     """The message about uncounted operators. A compiled model has hundreds, so it names the first few."""
     listing = "; ".join(f"{op} ({reason})" for op, reason in islice(reasons.items(), _NAMED_OPERATORS))
     more = f", and {len(reasons) - _NAMED_OPERATORS:,} more" if len(reasons) > _NAMED_OPERATORS else ""
+    if NO_SHAPES in reasons.values():
+        return f"The FLOPs leave out {listing}{more}. Record the trace with record_shapes=True."
     return f"The FLOPs leave out {listing}{more}. An operator can be priced with flopwatch.rule."
 
 
@@ -182,3 +181,43 @@ def _steps_note(timeline: Timeline, step: int | None) -> str:
         return ""
     numbers = f"ProfilerStep#{min(timeline.steps)} to #{max(timeline.steps)}"
     return f"The totals cover all {len(timeline.steps)} steps, {numbers}. To pick one, use --step."
+
+
+def _notes_on_extent(timeline: Timeline, step: int | None) -> tuple[str, str]:
+    earlier = 0 if step is not None else sum(kernel.issued is None for kernel in timeline.kernels)
+    left = f"Left out: {units.plural(earlier, 'kernel')} launched before the recording began." if earlier else ""
+    return _steps_note(timeline, step), left
+
+
+def _missing(timeline: Timeline) -> str:
+    """What the trace lacks, and how to record it."""
+    if not timeline.has_shapes:
+        return _NO_SHAPES if timeline.has_operators else _NO_OPERATORS
+    return "A trace does not hold parameters." if timeline.has_modules else _NO_MODULES
+
+
+def _method(timeline: Timeline, roots: Sequence[Event], step: int | None) -> str:
+    if step is None:
+        start = min(map(attrgetter("start"), (*roots[:1], *timeline.kernels)))
+        end = max(map(attrgetter("end"), (*roots, *timeline.kernels)))
+    else:
+        start, end = timeline.steps[step]
+    what = "The sum of the GPU's kernels and copies" if timeline.kernels else "The sum of the CPU's events"
+    span = f"{'trace' if step is None else 'step'} spans {units.seconds((end - start) / 1e9)}"
+    return f"{what}, as torch.profiler timed them. On the host's clock, the {span}."
+
+
+def _estimated(rows: Sequence[Row]) -> tuple[str, ...]:
+    calls = {row.op: row.call for row in rows if row.other_flops and row.call is not None}
+    rules = {op: table.find(op, call.names, len(call.args)) for op, call in calls.items()}
+    return tuple(sorted(op for op, rule in rules.items() if rule is not None and rule.estimate))
+
+
+def _add_collectives_without_rows(collectives: Collectives, timeline: Timeline) -> None:
+    """Those that were issued before the recording began, or else those that gloo's own threads ran."""
+    sending = [kernel for kernel in timeline.kernels if kernel.name.kind == COMMUNICATION]
+    for kernel in sending:
+        if kernel.issued is None:
+            collectives.add(recorded(None, kernel), None, kernel.end - kernel.start)
+    for event in () if sending else timeline.cpu_collectives:
+        collectives.add(recorded(event, None), event.start, event.end - event.start)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-import marshal
 import math
 import re
-from collections.abc import Mapping
+from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
 
+import msgspec
+
+from flopwatch.importers.trace.layout import Args
 from flopwatch.report.call import Call, CannotPriceError, TensorSpec
 from flopwatch.rules import table
+
+NO_SHAPES = "the trace does not record its shapes"
 
 _DTYPES = {
     "float": "float32",
@@ -32,32 +36,24 @@ _NO_TENSOR = {"", "Scalar", "ScalarList", "GenericList", "None", "Int", "Double"
 _CONSTANTS = {"": None, "None": None, "True": True, "False": False}
 # Compiled graphs call these with `out=`, which a trace lists as one more input.
 _INPUT_COUNTS = {"aten::mm": 2, "aten::bmm": 2, "aten::addmm": 5, "aten::baddbmm": 5}
-_MARSHAL_VERSION = 2  # Later versions give equal values different bytes.
 
 
-def has_shapes(args: Mapping[str, Any]) -> bool:
-    return "Input Dims" in args or "Input dims" in args
-
-
-def pack_arguments(args: Mapping[str, Any]) -> bytes:
-    """A small, hashable form. Empty where there are no shapes."""
-    if not has_shapes(args):
-        return b""
-    shapes = args.get("Input Dims", args.get("Input dims"))
-    lists = (args.get("Input type"), shapes, args.get("Input Strides"), args.get("Concrete Inputs"))
-    return marshal.dumps([each or [] for each in lists], _MARSHAL_VERSION)
+def pack_arguments(args: Args) -> bytes:
+    """A hashable form. Empty where there are no shapes."""
+    shapes = args.shapes or args.old_shapes
+    return b",".join((args.types, shapes, args.strides, args.values)) if shapes else b""
 
 
 def arguments_of(packed: bytes, list_dtype: str = "float32") -> tuple[Any, ...]:
     """Tensors in a list have no recorded dtype. They get that of a floating-point tensor beside them, else this."""
     if not packed:
-        raise CannotPriceError("the trace does not record its shapes")
+        raise CannotPriceError(NO_SHAPES)
     try:
-        lists = marshal.loads(packed)
+        lists = [each or [] for each in msgspec.json.decode(b"[%b]" % packed)]
         floats = (dtype for dtype in map(_dtype, lists[0]) if "float" in dtype)
         list_dtype = next(floats, list_dtype)
         return tuple(_argument(list_dtype, *recorded) for recorded in zip_longest(*lists))
-    except (TypeError, ValueError, AttributeError):
+    except (TypeError, ValueError, AttributeError, msgspec.DecodeError):
         raise CannotPriceError("its recorded shapes are not valid") from None
 
 
@@ -97,6 +93,7 @@ def _tensor(sizes: Any, strides: Any, dtype: str) -> TensorSpec:
     return TensorSpec(shape, dtype)
 
 
+@lru_cache(maxsize=256)
 def _dtype(name: str) -> str:
     """From the C++ type. Those under c10 that are not listed differ from their dtype's name only in case."""
     name = re.sub(r"\b(struct|class) ", "", name)
@@ -104,11 +101,11 @@ def _dtype(name: str) -> str:
 
 
 def _scalar(value: Any) -> Any:
-    """A file has these as text. The live profiler has them as they are."""
+    """torch writes these as text. Other tools may write them back as they are."""
     if isinstance(value, list):
         return tuple(map(_scalar, value))
     if not isinstance(value, str):
-        return value if isinstance(value, int | float | complex) else None
+        return value if isinstance(value, int | float) else None
     if value.startswith("["):
         return tuple(_scalar(item.strip()) for item in value[1:-1].split(",") if item.strip())
     if value in _CONSTANTS:

@@ -1,4 +1,4 @@
-"""A Chrome trace on disk, read as a stream. It may be gzipped, start with a BOM, or be a bare array of events.
+"""A Chrome trace on disk, read in batches of events. It may be gzipped, start with a BOM, or be a bare array of events.
 
 The limits keep a wrong or damaged file from costing minutes or gigabytes.
 """
@@ -9,19 +9,20 @@ import codecs
 import gzip
 import json
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from decimal import DecimalException
-from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import ijson
+import msgspec
 
 from flopwatch.errors import InputError
 from flopwatch.files import PathLike, will_read
 from flopwatch.progress import Progress
+
+T = TypeVar("T")
 
 MAX_GB = 2.0
 """The default limit on a trace's size after decompression."""
@@ -31,35 +32,30 @@ MAX_JSON_DEPTH = 64
 MAX_EVENT_DEPTH = 256
 """The most operators and modules inside one another."""
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-
 _CHUNK_BYTES = 2**18
 _MB = 10**6
 _EXPORT = "Write one with torch.profiler's export_chrome_trace."
 
+_STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?\Z)'
+_TOKEN = re.compile(_STRING + rb"|[][{}]", re.DOTALL)
+_EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
+_BETWEEN_OBJECTS = re.compile(rb"\}\s*,\s*\{")
+_COMMA = re.compile(rb"\s*,")
+_NO_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_ONE_BRACKET = bytes.maketrans(b"{}", b"[]")
 
-class BracketDepth:
-    """Follows the nesting of JSON text ahead of the parser, whose memory grows with the square of the depth."""
+# Releases of torch have written bare inf and nan, and names with control characters or a Windows path's backslashes.
+_STRING_OR_NO_NUMBER = re.compile(rb"(" + _STRING + rb")|-?\b(?:inf|nan|Infinity|NaN)\b", re.DOTALL)
+_ESCAPE_OR_CONTROL = re.compile(
+    rb'(\\ud[89ab]..\\ud[c-f]..|\\u(?!d[89a-f])[0-9a-f]{4}|\\(?-i:["\\/bfnrt]))|[\\\x00-\x1f]', re.IGNORECASE
+)
 
-    def __init__(self) -> None:
-        self.depth = 0
-        self._in_string = False
-        self._open_escape = b""
 
-    def deepest_in(self, chunk: bytes) -> int:
-        """Takes the text's chunks in order."""
-        text = self._open_escape + chunk
-        if b"\\" in text:
-            text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-        self._open_escape = b"\\" if text.endswith(b"\\") else b""
-        # Most strings hold no bracket, and dropping them leaves few pieces to split.
-        pieces = text.translate(None, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
-        brackets = b"".join(pieces[self._in_string :: 2])
-        self._in_string ^= len(pieces) % 2 == 0
-        depths = list(accumulate(memoryview(brackets.translate(_STEPS)).cast("b"), initial=self.depth))
-        self.depth = depths[-1]
-        return max(depths)
+class Metadata(msgspec.Struct, rename="camel"):
+    """What stands beside the events."""
+
+    device_properties: Any = None
+    distributed_info: Any = None
 
 
 class TraceFile:
@@ -68,97 +64,169 @@ class TraceFile:
     def __init__(self, path: PathLike, max_gb: float, progress: Progress) -> None:
         will_read(path, "the trace")
         self.name = os.fspath(path)
-        self.device_properties: Any = None
-        """Known once the events have been read."""
+        self.head = self.tail = b""
+        """The text before the first event, and after the last. Each is known once the reading has passed it."""
+        self.metadata = Metadata()
         self._path = Path(os.path.expanduser(path))
+        self._max_gb = max_gb
         self._progress = progress
+        self._is_size_checked = False
         if os.path.isdir(self._path):
-            raise InputError(f"{self.name} is a folder. Give one of the traces in it, such as NAME.pt.trace.json.")
+            raise InputError(f"{self.name} is a folder. Give one of the traces in it, or use read_traces for them all.")
         if os.path.exists(self._path) and not os.path.isfile(self._path):
             raise InputError(f"{self.name} is not a regular file. Save the trace to one first.")
         with self._explaining_errors():
             with self._path.open("rb") as stream:
                 self._is_gzip = stream.read(2) == b"\x1f\x8b"
-            head = next(self._raw_chunks(), b"")
-            self._encoding = json.detect_encoding(head)
-            opening = head.decode(self._encoding, "replace").lstrip()[:1]
+                self._stored_size = stream.seek(0, os.SEEK_END)
+                stream.seek(max(self._stored_size - 100, 0))
+                self._last_byte = b"" if self._is_gzip else stream.read().rstrip(b" \t\r\n\0")[-1:]
+            start, _ = next(self._raw_chunks(), (b"", 0))
+            self._encoding = json.detect_encoding(start)
+            opening = start.decode(self._encoding, "replace").lstrip()[:1]
             if opening not in ("{", "["):
                 raise self._no_trace("it is not JSON" if opening else "it is empty")
-            self.is_bare_array = opening == "["
-            self._size, self._tail = self._measure(max_gb)
+            self._is_bare_array = opening == "["
 
-    def events(self) -> Iterator[Any]:
-        """The entries of the event array. Fractions are Decimals, since a float cannot hold a timestamp exactly."""
-        events, devices = ijson.sendable_list(), ijson.sendable_list()
-        parser = ijson.items_coro(events, "item" if self.is_bare_array else "traceEvents.item")
-        # The devices come first in torch's traces, so this second parser is done after one chunk.
-        device_parser = ijson.items_coro(devices, "deviceProperties")
-        gap, has_events = 0, False
-        with self._explaining_errors(), _discarding(parser), _discarding(device_parser):
-            for chunk in self.chunks("Reading the trace, MB"):
-                parser.send(chunk)
-                if not devices and not self.is_bare_array:
-                    device_parser.send(chunk)
-                gap = 0 if events else gap + len(chunk)
-                if gap > MAX_GAP_BYTES:
-                    raise self._no_trace(f"it runs past the limit of {MAX_GAP_BYTES // _MB} MB without a whole event")
-                if events and not has_events:
-                    has_events = True
-                    self._check_start_and_end(events[0])
-                yield from events
-                events.clear()
-        if not has_events:
-            raise self._no_trace('it has no events under "traceEvents"')
-        self.device_properties = devices[0] if devices else None
-
-    def chunks(self, stage: str) -> Iterator[bytes]:
-        """The text in UTF-8, with its nesting checked. torch can write invalid bytes into names; they are replaced."""
-        decoder = codecs.getincrementaldecoder(self._encoding)("replace")
-        brackets, done = BracketDepth(), 0
+    def batches(self, kind: type[T], stage: str) -> Iterator[list[T]]:
+        """The entries of the event array, each decoded as a `kind`."""
+        decoder = msgspec.json.Decoder(list[kind], strict=False)  # type: ignore[valid-type]
         with self._explaining_errors():
-            for raw in self._raw_chunks():
-                chunk = decoder.decode(raw).encode()
-                if brackets.deepest_in(chunk) > MAX_JSON_DEPTH:
-                    raise self._no_trace(f"its JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
-                if chunk:
-                    yield chunk
-                done += len(raw)
-                self._progress.update(stage, done // _MB, self._size // _MB)
-        if brackets.depth:
-            raise self._truncated()
+            chunks = self._chunks(stage)
+            text, done, is_closed = self._read_head(chunks), 0, False
+            while not is_closed:
+                events, text, is_closed = self._take_events(text, decoder, done)
+                if events:
+                    # This spares the wait for the end of a long file.
+                    if not done and self._last_byte not in (b"", b"]" if self._is_bare_array else b"}"):
+                        raise self._truncated()
+                    done += len(events)
+                    yield events
+                if not is_closed and len(text) < _CHUNK_BYTES and (chunk := next(chunks, b"")):
+                    text += chunk
+                elif not is_closed and not events:
+                    text = self._longer(text, chunks)
+            self._read_tail(text, chunks)
+        if not done:
+            raise self._no_events()
 
-    def _raw_chunks(self) -> Iterator[bytes]:
-        with gzip.open(self._path) if self._is_gzip else self._path.open("rb") as stream:
-            while chunk := stream.read(_CHUNK_BYTES):
+    def bad_event(self, position: int) -> InputError:
+        return InputError(
+            f"{self.name} is no torch.profiler trace, or a damaged one: event {position + 1:,} has a missing or "
+            "invalid name, time or shape. Export it again with export_chrome_trace."
+        )
+
+    def _read_head(self, chunks: Iterator[bytes]) -> bytes:
+        """Returns the text that has been read beyond it."""
+        text = b""
+        while True:
+            text = self._longer(text, chunks)
+            for token, depth in self._tokens(text, 0):
+                opening = token if self._is_bare_array else _EVENTS_KEY.match(text, token.start())
+                if opening and depth == 1:
+                    self.head = text[: opening.end()]
+                    return text[opening.end() :]
+                if not depth:
+                    raise self._no_events()
+
+    def _take_events(
+        self, text: bytes, decoder: msgspec.json.Decoder[list[T]], done: int
+    ) -> tuple[list[T], bytes, bool]:
+        """The whole events at the start of the text, the text after them, and whether they are the last."""
+        if (cut := _likely_cut(text)) and not _may_be_too_deep(text[: cut.start()]):
+            # Only a cut between two events leaves valid JSON.
+            with suppress(msgspec.DecodeError, RecursionError):
+                return decoder.decode(b"[%b}]" % text[: cut.start()]), text[cut.end() - 1 :], False
+        end, rest, is_closed = self._exact_cut(text)
+        try:
+            return decoder.decode(_repaired(b"[%b]" % text[:end])), text[rest:], is_closed
+        except msgspec.ValidationError as error:
+            place = re.search(r"`\$\[(\d+)\](.)", str(error))
+            if place is None or (place[2] == "`" and place[1] == "0" and not done):
+                raise self._no_trace("its array holds no events") from None
+            raise self.bad_event(done + int(place[1])) from None
+
+    def _exact_cut(self, text: bytes) -> tuple[int, int, bool]:
+        """Where the whole events end, where the rest begins, and whether the array ends there."""
+        array_depth, end, rest = 1 if self._is_bare_array else 2, 0, 0
+        for token, depth in self._tokens(text, array_depth):
+            if depth < array_depth:
+                return token.start(), token.start(), True
+            if depth == array_depth and (comma := _COMMA.match(text, token.end())):
+                end, rest = comma.span()
+        return end, rest, False
+
+    def _read_tail(self, text: bytes, chunks: Iterator[bytes]) -> None:
+        for chunk in chunks:
+            # Blank space may follow without end.
+            text = text + chunk if chunk.strip() else text
+            self._check_gap(text)
+        self.head, self.tail = _repaired(self.head), _repaired(text)
+        around = self.head + self.tail
+        if [depth for _, depth in self._tokens(around, 0)][-1]:
+            raise self._truncated()
+        if self._is_bare_array:
+            msgspec.json.decode(around)
+        else:
+            self.metadata = msgspec.json.decode(around, type=Metadata)
+
+    def _tokens(self, text: bytes, depth: int) -> Iterator[tuple[re.Match[bytes], int]]:
+        """Each string and bracket, with the depth after it. This is exact, and slow."""
+        for token in _TOKEN.finditer(text):
+            depth += (token[0] in b"[{") - (token[0] in b"]}")
+            if depth > MAX_JSON_DEPTH:
+                raise self._no_trace(f"its JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
+            yield token, depth
+
+    def _longer(self, text: bytes, chunks: Iterator[bytes]) -> bytes:
+        """At least twice as long where the file allows, so that scanning it anew each time stays linear."""
+        self._check_gap(text)
+        longer = text
+        for chunk in chunks:
+            longer += chunk
+            if len(longer) > min(2 * len(text), MAX_GAP_BYTES):
+                break
+        if len(longer) == len(text):
+            raise self._truncated()
+        return longer
+
+    def _check_gap(self, text: bytes) -> None:
+        if len(text) > MAX_GAP_BYTES:
+            raise self._no_trace(f"it runs past the limit of {MAX_GAP_BYTES // _MB} MB without a whole event")
+
+    def _chunks(self, stage: str) -> Iterator[bytes]:
+        """The text in UTF-8. torch can write invalid bytes into names; they are replaced."""
+        decoder, done = codecs.getincrementaldecoder(self._encoding)("replace"), 0
+        for raw, stored in self._raw_chunks():
+            done += len(raw)
+            expected = done * self._stored_size // stored
+            if expected > self._max_gb * 10**9 and not self._is_size_checked:
+                self._check_size()
+            self._progress.update(stage, done // _MB, expected // _MB)
+            if chunk := decoder.decode(raw).encode():
                 yield chunk
 
-    def _measure(self, max_gb: float) -> tuple[int, bytes]:
-        """The size after decompression, and the last bytes. gzip's own size field wraps around, so it is not used."""
-        size, tail, limit = 0, b"", max_gb * 10**9
-        if self._is_gzip:
-            for tail in self._raw_chunks():
-                size += len(tail)
-                self._progress.update("Unpacking the trace, MB", size // _MB)
-                if size > limit:
-                    break
-        else:
-            with self._path.open("rb") as stream:
-                size = stream.seek(0, os.SEEK_END)
-                stream.seek(max(size - 100, 0))
-                tail = stream.read()
+    def _raw_chunks(self) -> Iterator[tuple[bytes, int]]:
+        """Each with the bytes of the file that have been read for it."""
+        with self._path.open("rb") as file:
+            stream = gzip.GzipFile(fileobj=file) if self._is_gzip else file
+            while chunk := stream.read(_CHUNK_BYTES):
+                yield chunk, file.tell()
+
+    def _check_size(self) -> None:
+        """gzip's own size field wraps around, so a file that may be too large is unpacked once without parsing it."""
+        size, limit = 0 if self._is_gzip else self._stored_size, self._max_gb * 10**9
+        for chunk, _ in self._raw_chunks() if self._is_gzip else ():
+            size += len(chunk)
+            self._progress.update("Unpacking the trace, MB", size // _MB)
+            if size > limit:
+                break
         if size > limit:
             raise InputError(
-                f"{self.name} is larger than the limit of {max_gb:g} GB{' once decompressed' * self._is_gzip}. "
+                f"{self.name} is larger than the limit of {self._max_gb:g} GB{' once decompressed' * self._is_gzip}. "
                 "Record fewer steps, or raise the limit with --max-gb (max_gb= in Python)."
             )
-        return size, tail
-
-    def _check_start_and_end(self, first_event: Any) -> None:
-        """Spares the wait for the end of a long file."""
-        if not isinstance(first_event, dict):
-            raise self._no_trace("its array holds no events")
-        if self._tail.rstrip(b" \t\r\n\0")[-1:] not in (b"", b"]" if self.is_bare_array else b"}"):
-            raise self._truncated()
+        self._is_size_checked = True
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:
@@ -170,14 +238,15 @@ class TraceFile:
             raise InputError(f"{self.name} is a damaged gzip file ({error}). Copy or export it again.") from None
         except OSError as error:
             raise InputError(f"Cannot read {self.name}: {error.strerror or error}. Check the path.") from None
-        except InputError:
-            raise
-        except (ijson.JSONError, ValueError, DecimalException) as error:
-            cause = str(error).partition("\n")[0].rstrip(".")[:100]
+        except msgspec.DecodeError as error:
+            cause = re.sub(r"^JSON is malformed: | \(byte \d+\)$", "", str(error))[:100]
             raise InputError(f"{self.name} is no trace, or a damaged one: invalid JSON ({cause}). {_EXPORT}") from None
 
     def _no_trace(self, cause: str) -> InputError:
         return InputError(f"{self.name} is not a Chrome trace: {cause}. {_EXPORT}")
+
+    def _no_events(self) -> InputError:
+        return self._no_trace('it has no events under "traceEvents"')
 
     def _truncated(self) -> InputError:
         return InputError(
@@ -185,11 +254,25 @@ class TraceFile:
         )
 
 
-@contextmanager
-def _discarding(parser: Any) -> Iterator[None]:
-    """A parser that is left halfway complains when it is closed."""
-    try:
-        yield
-    finally:
-        with suppress(ijson.JSONError):
-            parser.close()
+def _likely_cut(text: bytes) -> re.Match[bytes] | None:
+    """The last place where one object follows another. That is nearly always between two events."""
+    end = len(text)
+    while (end := text.rfind(b"}", 0, end)) >= 0:
+        if cut := _BETWEEN_OBJECTS.match(text, end):
+            return cut
+    return None
+
+
+def _may_be_too_deep(text: bytes) -> bool:
+    """Each round takes off the innermost level. Brackets in strings can only cost an exact look."""
+    brackets = text.translate(_ONE_BRACKET, _NO_BRACKETS)
+    for _ in range(8):
+        brackets = brackets.replace(b"[]", b"")
+    return brackets.count(b"[") > MAX_JSON_DEPTH - 10
+
+
+def _repaired(text: bytes) -> bytes:
+    def repair(token: re.Match[bytes]) -> bytes:
+        return _ESCAPE_OR_CONTROL.sub(lambda found: found[1] or b"?", token[1]) if token[1] else b"null"
+
+    return _STRING_OR_NO_NUMBER.sub(repair, text)

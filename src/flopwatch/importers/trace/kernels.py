@@ -1,0 +1,124 @@
+"""A device's kernels and copies, and what their names tell."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from flopwatch.importers.trace.layout import Args
+from flopwatch.report.device_time import COMMUNICATION, COPY
+
+_SHOWN_CHARACTERS = 64
+
+# The first that matches holds. Attention and convolution kernels often name the matmul that they are built on.
+_KINDS = {
+    COMMUNICATION: r"nccl|rccl|cross_device_reduce|multimem_all_reduce|_shot_all_reduce|multimem_all_gather",
+    "fused elementwise": r"^triton_(poi|for)_",
+    "fused reduction": r"^triton_(red|per|spl)_",
+    "optimizer or foreach": r"multi_tensor_apply|fused_?adam",
+    "cache write": r"reshape_and_cache|store_kv|kv_?cache_kernel|concat_and_cache",
+    "attention": r"attention|attn|flash|fmha|sdpa|[_:]mha|mla_|batch_?(prefill|decode)",
+    "embedding": r"(?<!rotary_)embedding|_embs?_",
+    "normalization": r"(layer|rms|batch|group|instance)_?norm|\bbn_(fw|bw)|RowwiseMoments|GammaBeta",
+    "convolution": r"conv(?!ert)|fprop|dgrad|wgrad|bwd_(wei|data)|winograd|scudnn|igemm|Im2(d2)?Col|Col2Im",
+    "routing": r"routing|moe_align|topk_?(gating_?)?softmax|finalize",
+    "matmul": r"gem[mv]|matmul|^Cijk_|nvjet|xmma|splitKreduce|marlin|fused_moe|fmoe|(^|_)(b|add)?mm_|^triton_tem_",
+    "softmax": r"soft_?max",
+    "pooling": r"pool",
+    "sort or scan": r"sort|scan|topk|cumsum|unique|RunLength",
+    "layout": r"transpose|nchwToNhwc|nhwcToNchw|CatArray|direct_copy|permute|copy_?kernel",
+    "indexing": r"index|indices|gather|scatter",
+    "quantization": r"quant",
+    "reduction": r"reduce|_loss_",
+    "elementwise": r"elementwise|pointwise|dropout|rotary|rope|act_and_mul|silu|gelu|relu|fill|TensorOp|OpTensor",
+}
+_KIND_PATTERNS = {kind: re.compile(pattern, re.IGNORECASE) for kind, pattern in _KINDS.items()}
+
+# A trace does not hold PyTorch's settings, but the kernels of cuBLAS, cuDNN and CUTLASS say TF32 in their names.
+_TF32 = re.compile(r"tf32|s1688", re.IGNORECASE)
+
+_MANGLED_PART = re.compile(r"(?<!L[a-z])(?<!L[a-z]\d)(?<!L[a-z]\d\d)([1-9]\d{0,2})(?=[A-Za-z]|_[A-Za-z_]{2})")
+"""The length before a name, and not the value of an integer argument such as Li128E."""
+_GENERIC_KERNEL = re.compile(r"elementwise_kernel|reduce_kernel|multi_tensor_apply|[kK]ernel2?$|kentry")
+_TEMPLATE_WORD = re.compile(r"\b[A-Za-z_]\w{5,}\b(?!::(?!lambda|\{))")
+_SAYS_NOTHING = re.compile(
+    r"(Binary|[AB]?Unary)Functor|gpu_kernel|ReduceOp$|func_wrapper|TensorListMetadata|BinaryOpList|TensorIterator|"
+    r"anonymous|namespace|operator|lambda|double|unsigned|signed|BFloat16|OffsetCalc|Float8"
+)
+
+
+class KernelName(NamedTuple):
+    short: str
+    kind: str
+    op: str
+    """Its name in a row, where it has no operator."""
+    is_tf32: bool
+
+
+def kernel_name(name: str, is_copy: bool) -> KernelName:
+    name = name[:2000].removeprefix("void ").replace("(anonymous namespace)::", "")
+    if is_copy:
+        return KernelName(name[:_SHOWN_CHARACTERS], COPY, f"kernel::{_shortened(name)}", False)
+    short = _shortened(_demangled(name) if name.startswith("_Z") else name)
+    # Template arguments and parameters name all sorts of things, so they count only where the rest says nothing.
+    kinds = (kind for text in (short, name) for kind, pattern in _KIND_PATTERNS.items() if pattern.search(text))
+    kind = COMMUNICATION if _KIND_PATTERNS[COMMUNICATION].search(name) else next(kinds, "other")
+    namespace = "triton" if short.startswith("triton_") else "kernel"
+    return KernelName(short, kind, f"{namespace}::{short}", bool(_TF32.search(name)))
+
+
+def _shortened(name: str) -> str:
+    """Without its parameters. One that serves many operators keeps the template argument that tells them apart."""
+    short = re.split(r"[<(]", name)[0].strip().removeprefix("at::native::") or name
+    if _GENERIC_KERNEL.search(short):
+        words = _TEMPLATE_WORD.findall(name.partition("<")[2].partition(">(")[0])
+        short += next((f"<{word}>" for word in words if not _SAYS_NOTHING.match(word)), "")
+    is_long = len(short) > _SHOWN_CHARACTERS and not short.startswith("triton_")  # A rule may name the latter.
+    return f"{short[:_SHOWN_CHARACTERS]}..." if is_long else short
+
+
+def _demangled(name: str) -> str:
+    """Enough of it to be read: the function, then the names among its template's arguments."""
+    function: list[str] = []
+    arguments: list[str] = []
+    end = 0
+    while part := _MANGLED_PART.search(name, end):
+        is_function = not arguments and (not function or part.start() == end)
+        end = part.end() + int(part[1])
+        (function if is_function else arguments).append(name[part.end() : end])
+    listed = ", ".join(word for word in arguments if word not in function)
+    return f"{'::'.join(function)}<{listed}>" if function else name
+
+
+class Launch(Struct, gc=False):
+    """The call of the device's runtime that queued some kernels."""
+
+    start: int
+    end: int
+    thread: object
+    is_replay: bool
+
+
+class Kernel(Struct, gc=False, eq=False):
+    """A kernel or a copy. Times are in nanoseconds."""
+
+    name: KernelName
+    start: int
+    end: int
+    stream: tuple[object, object]
+    """The device, and the stream on it."""
+    external_id: object
+    correlation: object
+    copied_bytes: int = 0
+    collective: Args | None = None
+    """Its arguments, if they describe one."""
+    launch: Launch | None = None
+    issued: int | None = None
+    """When the host queued it. None if that was before the recording began."""
+    is_priced: bool = False
+
+    @property
+    def is_replayed(self) -> bool:
+        return self.launch is not None and self.launch.is_replay
