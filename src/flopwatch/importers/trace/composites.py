@@ -1,7 +1,8 @@
-"""The aten operators that only call others. Written by scripts/generate_composites.py: do not edit."""
+"""What a trace does not tell of aten operators. Written by scripts/generate_composites.py: do not edit."""
 
 TORCH_RELEASE = (2, 14)
 
+# They only call others.
 COMPOSITES = """
 __and__ __iand__ __ior__ __ixor__ __or__ __xor__ _add_batch_dim _autocast_to_full_precision
 _autocast_to_reduced_precision _backward _batch_norm_impl_index _batch_norm_impl_index_backward _cast_Byte _cast_Char
@@ -59,4 +60,49 @@ sym_is_contiguous sym_numel sym_size sym_storage_offset sym_stride take_along_di
 tile to to_dense to_dense_backward to_mkldnn_backward to_sparse to_sparse_bsc to_sparse_bsr to_sparse_csc to_sparse_csr
 trace_backward trapezoid trapz triplet_margin_loss true_divide true_divide_ type_as unflatten unflatten_dense_tensors
 unsafe_chunk value_selecting_reduction_backward vander view_as vsplit vstack
+"""
+
+# Autograd saves tensors before they run, and none after.
+SAVE_ARGUMENTS = """
+_adaptive_avg_pool2d _adaptive_avg_pool3d _cdist_backward _conv_depthwise2d _convolution
+_fake_quantize_learnable_per_channel_affine _fake_quantize_learnable_per_tensor_affine _fft_r2c _foreach_div
+_foreach_div_ _foreach_maximum _foreach_maximum_ _foreach_minimum _foreach_minimum_ _foreach_mm
+_grid_sampler_2d_cpu_fallback _grid_sampler_2d_cpu_fallback_backward _grouped_mm _index_put_impl_
+_log_softmax_backward_data _mps_convolution _mps_convolution_transpose _nested_from_padded _nested_get_values
+_nested_get_values_copy _nested_tensor_from_tensor_list _nnpack_spatial_convolution _pdist_backward _prelu_kernel
+_prelu_kernel_backward _slow_conv2d_backward _slow_conv2d_forward _softmax_backward_data _sparse_addmm
+_sparse_sparse_matmul _sparse_sum _to_dense _trilinear _unsafe_index _unsafe_index_put _unsafe_masked_index
+_unsafe_masked_index_put_accumulate abs abs_ acos acos_ acosh adaptive_max_pool2d_backward adaptive_max_pool3d_backward
+addbmm addbmm_ addcdiv addcdiv_ addcmul addcmul_ addmm addmm_ addmv addmv_ addr addr_ angle asin asin_ asinh atan atan2
+atan2_ atan_ atanh avg_pool2d avg_pool3d baddbmm baddbmm_ batch_norm_backward binary_cross_entropy
+binary_cross_entropy_backward binary_cross_entropy_with_logits bmm celu clamp clamp_ clamp_max clamp_max_ clamp_min
+clamp_min_ complex conv_depthwise3d conv_tbc convolution convolution_backward convolution_backward_overrideable
+convolution_overrideable cos cos_ cosh cosh_ cudnn_batch_norm_backward cudnn_convolution cudnn_convolution_transpose
+cudnn_grid_sampler cudnn_grid_sampler_backward digamma digamma_ div div_ dot elu elu_backward embedding
+embedding_dense_backward erf erf_ erfc erfc_ erfinv erfinv_ fmax fmin fmod fmod_ fractional_max_pool2d_backward
+fractional_max_pool3d_backward gather gelu gelu_ gelu_backward glu glu_backward grid_sampler_2d grid_sampler_2d_backward
+grid_sampler_3d grid_sampler_3d_backward hardshrink hardshrink_backward hardsigmoid hardsigmoid_ hardswish hardswish_
+hardswish_backward hardtanh hardtanh_ hardtanh_backward huber_loss huber_loss_backward i0 i0_ igamma igamma_ igammac
+igammac_ index index_add index_add_ index_copy index_copy_ index_fill index_fill_ index_put index_put_ index_select
+leaky_relu leaky_relu_backward lerp lerp_ lgamma lgamma_ linalg_cross linalg_matrix_exp linalg_matrix_sqrth
+linear_backward log log10 log10_ log1p log1p_ log2 log2_ log_ log_sigmoid_backward logaddexp logaddexp2 logit logit_
+masked_fill masked_fill_ masked_scatter masked_scatter_ masked_scatter_backward masked_select
+max_pool2d_with_indices_backward max_pool3d_with_indices_backward max_unpool2d max_unpool3d maximum minimum
+miopen_batch_norm_backward miopen_convolution miopen_convolution_transpose miopen_depthwise_convolution mish mish_
+mkldnn_adaptive_avg_pool2d mkldnn_convolution mkldnn_linear mm mps_convolution_backward mse_loss mse_loss_backward mul
+mul_ multi_margin_loss mv mvlgamma mvlgamma_ nan_to_num nan_to_num_ nansum native_batch_norm_backward
+native_dropout_backward native_layer_norm_backward nextafter nextafter_ nll_loss2d_backward nll_loss_backward polygamma
+polygamma_ put put_ reflection_pad1d reflection_pad2d reflection_pad3d remainder remainder_ renorm renorm_
+replication_pad1d replication_pad2d replication_pad3d rrelu_with_noise rrelu_with_noise_backward
+rrelu_with_noise_functional scatter scatter_ scatter_add scatter_add_ sigmoid_backward silu silu_ sin sin_ sinc sinc_
+sinh sinh_ slow_conv3d_forward slow_conv_dilated2d slow_conv_dilated3d slow_conv_transpose2d slow_conv_transpose3d
+smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward softplus softplus_backward softshrink
+softshrink_backward sparse_mask sparse_sampled_addmm special_entr special_xlog1py special_zeta take tanh_backward
+threshold threshold_ threshold_backward to_mkldnn to_padded_tensor values values_copy var var_mean vdot where xlogy
+xlogy_
+"""
+
+# The same, but another overload saves its result.
+MAY_SAVE_RESULT = """
+_foreach_pow _foreach_pow_ pow pow_
 """
