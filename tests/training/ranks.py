@@ -5,6 +5,7 @@ import json
 import sys
 import traceback
 import warnings
+from collections import Counter
 from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
@@ -13,7 +14,8 @@ import torch
 from torch import distributed, nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import flopwatch as fw
@@ -58,6 +60,14 @@ def trained(parallelise, step_for=lambda model: nullcontext, between=lambda mode
     return losses
 
 
+def senders(report):
+    """How many collectives each module has in each phase."""
+    calls = Counter()
+    for row in report.rows:
+        calls[f"{row.module}:{row.phase}"] += row.calls * bool(row.communicated_bytes)
+    return +calls
+
+
 def described(report):
     collectives = {op: [part.calls, part.communicated_bytes] for op, part in report.by_op().items()}
     return {
@@ -66,6 +76,7 @@ def described(report):
         "modules": [module.path for module in report.modules],
         "up_macs": report.module("layers.1.up").macs,
         "collectives": {op: figures for op, figures in collectives.items() if figures[1]},
+        "senders": senders(report),
         "uncounted": report.uncounted,
     }
 
@@ -115,6 +126,13 @@ def beside_count(parallelise):
     return {"losses": trained(parallelise, between=count), "report": described(reports[-1])}
 
 
+def under_fsdp1(use_orig_params):
+    plain, batch = GPT(), ids(BATCH, LENGTH)
+    options = {"auto_wrap_policy": ModuleWrapPolicy([type(plain.layers[0])]), "use_orig_params": use_orig_params}
+    model = FullyShardedDataParallel(plain, device_id=torch.device("cpu"), **options)
+    return senders(fw.count(model, batch, backward=True))
+
+
 def on_one_rank_only():
     model, batch = ddp(GPT())
     monitor = fw.Monitor(model, peak_flops=1.0)
@@ -161,6 +179,7 @@ def main(folder):
     warnings.simplefilter("error", MonitorFailureWarning)
     distributed.init_process_group("gloo", timeout=timedelta(seconds=120))
     results = {"one rank": attempt(on_one_rank_only)}
+    results["fsdp1"] = {"flat": attempt(under_fsdp1, False), "original": attempt(under_fsdp1, True)}
     for parallelise in (ddp, fsdp, tensor_parallel):
         results[parallelise.__name__] = {
             "plain": trained(parallelise),

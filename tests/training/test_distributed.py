@@ -82,6 +82,32 @@ def test_fsdp_gathers_the_layers_twice_and_scatters_every_gradient(ranks):
     assert sorted(collectives.values()) == [[LAYERS + 1, 4 * PARAMS], [2 * LAYERS + 1, 4 * (PARAMS + layers)]]
 
 
+@pytest.mark.parametrize("tool", ["monitor", "counter", "count"])
+def test_ddp_reduces_at_the_root(ranks, tool):
+    senders = results(ranks, "ddp", tool)[0]["report"]["senders"]
+
+    assert senders.keys() - {":forward"} == {":backward"}  # One forward pass agrees on the buckets.
+
+
+def test_fsdps_collectives_belong_to_the_module_whose_weights_they_carry(ranks):
+    # Each is gathered for the forward pass and reduced in backward. All but the root are gathered again for that.
+    expected = {":forward": 1, ":backward": 1}
+    for layer in range(LAYERS):
+        expected |= {f"layers.{layer}:forward": 1, f"layers.{layer}:backward": 2}
+
+    assert results(ranks, "fsdp", "monitor")[0]["report"]["senders"] == expected
+    assert results(ranks, "fsdp1", "flat")[0] == results(ranks, "fsdp1", "original")[0] == expected
+
+
+def test_tensor_parallel_collectives_stay_with_their_layer(ranks):
+    expected = {"head:forward": 1, "head:backward": 1}
+    for layer in range(LAYERS):
+        expected |= {f"layers.{layer}.{name}:forward": 1 for name in ("out", "down")}
+        expected |= {f"layers.{layer}.{name}:backward": 1 for name in ("query", "key", "value", "up")}
+
+    assert results(ranks, "tensor_parallel", "monitor")[0]["report"]["senders"] == expected
+
+
 def test_tensor_parallelism_reduces_activations(ranks):
     result = results(ranks, "tensor_parallel", "monitor")[0]
     # Forward: after each row-wise layer. Backward: before each column-wise one, the head too.

@@ -198,8 +198,8 @@ class _NewSubmodules(_Listeners[Callable[[nn.Module, str, Any], None]]):
 MODULE_CALL = Event("torch.nn", "Module.__call__", during="Any session", why="Which module an operator belongs to.")
 BACKWARD = Event(
     *BACKWARD_ENTRY,
-    during="`count`, and anything timed",
-    why="The gradients that a backward pass will write, and the time of each of its nodes.",
+    during="`count`, anything timed, and any session in a process group",
+    why="The gradients that a backward pass will write, the time of each of its nodes, and where DDP works.",
 )
 TO_NUMPY = Event("torch", "Tensor.numpy", during="Any count", why="Arithmetic in NumPy is listed as uncounted.")
 TO_LIST = Event("torch", "Tensor.tolist", during="A step that the Monitor counts", why="Values may decide on the work.")

@@ -55,7 +55,7 @@ class Observer:
         """The session's place is about to change."""
 
     def after_move(self, levels: int) -> None:
-        """`levels` is 1 into a module, -1 out of one, and 0 within a graph or around an optimizer's step."""
+        """`levels` is 1 into a module, -1 out of one, and 0 for any other move, as around an optimizer's step."""
 
     def around_function(self, proceed: Proceed, kind: type, is_backward: bool, /, *args: Any, **kwargs: Any) -> Any:
         """The forward or the backward of an autograd.Function."""

@@ -6,10 +6,11 @@ import threading
 import weakref
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from torch import is_grad_enabled, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from flopwatch.capture.inventory import Inventory
 from flopwatch.capture.observer import Observer, listeners_for
@@ -33,7 +34,7 @@ _OPTIMIZER: Place = ("", "optimizer")
 class _Thread:
     """One thread's open module calls, and which module made each of its autograd nodes."""
 
-    __slots__ = ("first_nodes", "frames", "here", "makers", "next_node")
+    __slots__ = ("first_nodes", "frames", "handed_over", "here", "makers", "next_node", "pinned")
 
     def __init__(self) -> None:
         self.here = _OUTSIDE
@@ -42,6 +43,10 @@ class _Thread:
         self.next_node = next_node_number()
         self.first_nodes = array("q", [-1])
         self.makers = [""]
+        self.pinned: Place | None = None
+        """While `here` is this very tuple, the running node has no say."""
+        self.handed_over: int | None = None
+        """The `id` of the last leaf whose gradient was complete."""
 
     def claim(self, first_node: int, path: str) -> None:
         """Nodes from this number on are made by `path`."""
@@ -103,7 +108,7 @@ class Position:
         if node is None:
             thread.next_node = next_node_number()
             return thread.here
-        if thread.frames or thread.here is _OPTIMIZER or next_node_number() != thread.next_node or has_pack_hook():
+        if thread.frames or thread.here is not _OUTSIDE or next_node_number() != thread.next_node or has_pack_hook():
             return self._in_backward(thread, node, op)
         if node.name() in self._ordinary_nodes:  # Most of a backward pass.
             return thread.makers[bisect_right(thread.first_nodes, node_number(node)) - 1], "backward"
@@ -162,6 +167,31 @@ class Position:
         if not self.depth:
             self._move_to(_OUTSIDE)
 
+    @contextmanager
+    def working_for(self, path: str, ends_backward: bool = False) -> Iterator[None]:
+        """The block's work belongs to that module, whichever one is running. `ends_backward`: after the last node."""
+        thread = self._local.thread
+        here, pinned, phase = thread.here, thread.pinned, self.now()[1]
+        if ends_backward and phase != "optimizer":
+            phase = "forward" if thread.frames and thread.frames[0][2] == NO_BACKWARD else "backward"
+        thread.pinned = place = _OPTIMIZER if phase == "optimizer" else (path, phase)
+        self._move_to(place)
+        try:
+            yield
+        finally:
+            thread.pinned = pinned
+            self._move_to(here)
+
+    def hand_over(self, leaf: Tensor | None) -> None:
+        """The leaf has its gradient, and what else its node does is the root's work. None takes that back."""
+        thread = self._local.thread
+        if leaf is None:
+            thread.handed_over = None
+        else:
+            self._tell(Observer.before_move)
+            thread.handed_over = id(leaf)
+            self._tell(Observer.after_move, 0)
+
     def _may_have_run(self, module: nn.Module, path: str) -> bool:
         """In a forward pass. One that only a backward calls, such as an adjoint method's, repeats nothing."""
         calls = self.inventory.calls
@@ -201,12 +231,12 @@ class Position:
             self.saw_compiled_backward = True
 
         called_by_node = bool(frames) and frames[-1][2] == current_backward_pass()
-        if called_by_node:
+        if called_by_node or thread.here is thread.pinned:
             path = thread.here[0]
         elif is_second_run and region in self._checkpoint_callers:
             path = self._checkpoint_callers[region]
         elif autograd.is_accumulator(node):
-            path = self.inventory.owner_of(node.variable) or ""
+            path = "" if id(node.variable) == thread.handed_over else self.inventory.owner_of(node.variable) or ""
         else:
             path = thread.makers[bisect_right(thread.first_nodes, node_number(node)) - 1]
 
@@ -216,8 +246,8 @@ class Position:
             thread.claim(thread.next_node, path)
             thread.move_to(thread.here)
 
-        if thread.here is _OPTIMIZER:  # A step from a gradient hook.
-            return _OPTIMIZER
+        if thread.here is _OPTIMIZER or thread.here is thread.pinned:  # The first is a step from a gradient hook.
+            return thread.here
         if is_second_run or autograd.is_recomputing(name, op):
             return path, "recompute"
         if called_by_node:

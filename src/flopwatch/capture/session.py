@@ -14,7 +14,7 @@ from torch import nn
 from torch.fx import GraphModule
 from torch.optim import Optimizer
 
-from flopwatch.capture import bypasses
+from flopwatch.capture import bypasses, data_parallel
 from flopwatch.capture.events import (
     BACKWARD,
     EAGER,
@@ -42,6 +42,7 @@ from flopwatch.report.report import Report, with_notes
 from flopwatch.rules.table import builtin_rules
 from flopwatch.rules.tally import Entry, Tally
 from flopwatch.torch_internals.dispatch import is_active, resync_modes
+from flopwatch.torch_internals.sharding import is_distributed
 
 builtin_rules()  # Loaded now, and not inside the first operator of a run.
 
@@ -118,8 +119,14 @@ class Session(Scope):
         listener = self._tell_of_module if self._around_module else self._call_module
         undo.enter_context(MODULE_CALL.listening(listener if self._counts else self._follow_module))
         undo.enter_context(OPTIMIZER_STEP.listening(self))
-        if listeners_for(Observer.around_backward, self._observers):
-            undo.enter_context(BACKWARD.listening(self._run_backward))
+        around_backward = listeners_for(Observer.around_backward, self._observers)
+        if is_distributed():
+            around_backward += (partial(data_parallel.run_backward, self._position),)
+            around_unit = (partial(data_parallel.run_for_unit, self._position),)
+            for event in data_parallel.UNIT_WORK:
+                undo.enter_context(event.listening(partial(self._run_inside, around_unit)))
+        if around_backward:
+            undo.enter_context(BACKWARD.listening(partial(self._run_inside, around_backward)))
         if self._counts:
             masked = [bypasses.ATTENTION_CALLS] if self.options.attention == "masked" else []
             for patch in (EAGER, *bypasses.PATCHES, *masked):
@@ -194,9 +201,9 @@ class Session(Scope):
             if not (self._open_updates and self._open_updates.pop()):
                 self._position.end_optimizer()
 
-    def _run_backward(self, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+    def _run_inside(self, listeners: tuple[Proceed, ...], proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_watching:
-            proceed = nested(listeners_for(Observer.around_backward, self._observers), proceed)
+            proceed = nested(listeners, proceed)
         return proceed(*args, **kwargs)
 
     def _call_function(self, proceed: Proceed, kind: type, is_backward: bool, /, *args: Any, **kwargs: Any) -> Any:
