@@ -6,7 +6,7 @@ import inspect
 import sys
 from pathlib import Path
 
-from flopwatch.rules.table import builtin_rules
+from flopwatch.rules.table import builtin_rules, reasons_without_rule
 
 PAGE = Path(__file__).parents[1] / "docs/operators.md"
 
@@ -31,13 +31,16 @@ These are the {count:,} operators that have a built-in rule. Any other is listed
 [zoo.md](zoo.md) says what the rules have been run on.
 
 - A figure is FLOPs unless it says MACs. A MAC is 2 FLOPs.
-- *Estimate* marks a formula whose true work depends on the values or on the algorithm that the kernel picks.
+- *Estimate* marks a formula whose true work depends on the values or on the algorithm that the kernel picks, or of
+  which a trace shows too little. A `*` in a name stands for any text.
 - Bytes are each input read once and each output written once, unless a row says otherwise.
 - A bare name is in `aten`. An in-place form such as `add_` is left out where it shares a row with `add`.
 - Composite operators such as `cross_entropy_loss` or `einsum` are not here: they are counted as the operators they run.
 - A profiler trace records no outputs and no lists of indices. Where that leaves a size open, as for `nonzero` or
   `index`, a trace's bytes leave that part out.
 """
+
+WITHOUT_RULE = "These are uncounted, with this reason. In a trace, the operators inside them are counted."
 
 
 def title(module: str) -> str:
@@ -84,6 +87,11 @@ def render() -> str:
         lines += ["", f"## {title(module)}", "", inspect.getdoc(sys.modules[module]) or "", ""]
         lines += ["| Operators | Cost |", "| --- | --- |"]
         lines += [f"| {operator_list(ops)} | {cost} |" for cost, ops in families[module].items()]
+    by_reason: dict[str, list[str]] = {}
+    for op, reason in reasons_without_rule().items():
+        by_reason.setdefault(reason, []).append(op)
+    lines += ["", "## Without a rule", "", WITHOUT_RULE, "", "| Operators | Reason |", "| --- | --- |"]
+    lines += [f"| {operator_list(ops)} | {sentence(reason)} |" for reason, ops in by_reason.items()]
     return "\n".join(lines) + "\n"
 
 

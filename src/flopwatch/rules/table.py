@@ -23,12 +23,12 @@ class Rule:
     formula: str = ""
     """The convention in words, for the docs' table."""
     estimate: bool = False
-    """The true work depends on values, as in an iterative solver."""
+    """The arithmetic beside the MACs is not exact: it depends on values, or a trace shows too little of it."""
     is_view: bool = False
     """The operator neither computes nor moves data, so capture need not record its shapes."""
     is_builtin: bool = False
     op: str = ""
-    """The name that it serves. A * in the namespace stands for any text."""
+    """The name that it serves. A * stands for any text."""
     arguments: tuple[str, ...] = ()
     """The names that an operator's schema must have."""
     order: tuple[str, ...] = ()
@@ -47,14 +47,15 @@ class Rule:
 # By name, with the required arguments in brackets if there are any.
 _BUILTIN: dict[str, Rule] = {}
 _USERS: dict[str, Rule] = {}
+_REASONS: dict[str, str] = {}
 
 
 def rule(*ops: Any, arguments: str | Sequence[str] = ()) -> Callable[[F], F]:
     """Price operators with the decorated function. An operator is a name such as "mylib::op", or the operator itself.
 
-    A * in the namespace stands for any text, as in "_mylib_*::op". With `arguments`, the rule serves only operators
-    whose schema has arguments of those names. The latest rule for an operator wins, also over a built-in one, so a
-    notebook cell can be run again.
+    A * stands for any text, as in "_mylib_*::op". With `arguments`, the rule serves only operators whose schema has
+    arguments of those names. The latest rule for an operator wins, also over a built-in one, so a notebook cell can
+    be run again.
     """
     if not ops:
         raise InputError('rule needs an operator, as in @fw.rule("mylib::fused_mlp").')
@@ -92,6 +93,16 @@ def builtin(
     return register
 
 
+def without_rule(*ops: str, reason: str) -> None:
+    """Say why operators have no rule. A rule that refused them would hide the operators inside them in a trace."""
+    _REASONS.update(dict.fromkeys(" ".join(ops).split(), reason))
+
+
+def reasons_without_rule() -> dict[str, str]:
+    builtin_rules()
+    return _REASONS
+
+
 def find(op: str, names: Sequence[str] = (), length: int | None = None) -> Rule | None:
     """`names` are those in the operator's schema. Without them, the number of arguments tells like names apart."""
     for entry in reversed(_USERS.values()):
@@ -99,8 +110,11 @@ def find(op: str, names: Sequence[str] = (), length: int | None = None) -> Rule 
             return entry
     if (exact := builtin_rules().get(op)) is not None:
         return exact
-    candidates = _builtins_by_schema().get(op.partition("::")[2], ())
-    return next((entry for entry in candidates if entry.serves(op, names, length)), None)
+    namespace, _, name = op.partition("::")
+    for entry in _builtins_by_schema().get(name) or _builtins_by_pattern().get(namespace) or ():
+        if entry.serves(op, names, length):
+            return entry
+    return None
 
 
 def is_forward(call: Call) -> bool:
@@ -115,6 +129,17 @@ def _builtins_by_schema() -> dict[str, list[Rule]]:
     matched = (entry for entry in builtin_rules().values() if entry.arguments or "*" in entry.op)
     for entry in sorted(matched, key=lambda entry: -len(entry.order)):
         found.setdefault(entry.op.partition("::")[2], []).append(entry)
+    return found
+
+
+@cache
+def _builtins_by_pattern() -> dict[str, list[Rule]]:
+    """Those with a * in the name, by their namespace."""
+    found: dict[str, list[Rule]] = {}
+    for entry in builtin_rules().values():
+        namespace, _, name = entry.op.partition("::")
+        if "*" in name:
+            found.setdefault(namespace, []).append(entry)
     return found
 
 
@@ -210,7 +235,7 @@ def _parts(call: Call) -> list[Part]:
         return [Part(call.facts["declared"])]
     entry = find(call.op, call.names, len(call.args))
     if entry is None:
-        raise CannotPriceError(call.facts.get("without_rule", NO_RULE))
+        raise CannotPriceError(call.facts.get("without_rule") or _REASONS.get(call.op, NO_RULE))
     result = entry.function(replace(call, names=entry.order) if entry.order and not call.names else call)
     results = result if isinstance(result, list | tuple) and result else [result]
     parts = [Part(each) if isinstance(each, Cost) else each for each in results]

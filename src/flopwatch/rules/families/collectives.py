@@ -90,6 +90,18 @@ def from_input_to_output(call: Call) -> Part:
 
 
 @builtin(
+    "_C_custom_ar::all_reduce sgl_kernel::all_reduce sgl_kernel::mscclpp_allreduce",
+    within("aiter", "all_reduce reduce_scatter all_gather_reg all_gather_unreg"),
+    formula="No FLOPs. The payload is the larger of this rank's input and output.",
+)
+def through_peer_memory(call: Call) -> Part:
+    """The serving libraries' own collectives. Some releases also pass a staging buffer, which is larger than both."""
+    tensors = call.input_tensors
+    sizes = [_size(tensors[0]), _size(tensors[-1 if "gather" in call.op else 1])]
+    return _moving(max(sizes), sum(sizes))
+
+
+@builtin(
     within("symm_mem", "_low_contention_all_gather _low_contention_all_gather_ce_multicast"),
     "cplib::flex_cp_allgather",
     formula="No FLOPs. The payload is the gathered tensors.",

@@ -23,6 +23,7 @@ from flopwatch.rules.families.sizes import (
 )
 from flopwatch.rules.table import builtin
 
+QUANTIZE_FLOPS, RANGE_FLOPS, DEQUANTIZE_FLOPS = 4, 2, 2
 _HALF_BYTES, _FLOAT_BYTES = 2, 4
 
 
@@ -37,10 +38,11 @@ def _values(call: Call) -> int:
     within("quantized_decomposed", "quantize_per_tensor quantize_per_channel quantize_per_channel_group"),
     "quantized_decomposed::quantize_per_token torchao::quantize_affine_float8_non_decomposed",
     within("quanto", "quantize_symmetric quantize_affine"),
+    "fbgemm::FloatToHFP8Quantized",
     formula="4 per element: scale, round, shift and clamp.",
 )
 def quantize(call: Call) -> Cost:
-    return work(call, 4 * _values(call), writes=_values(call))
+    return work(call, QUANTIZE_FLOPS * _values(call), writes=_values(call))
 
 
 @builtin(
@@ -66,10 +68,12 @@ def quantize(call: Call) -> Cost:
     within("torchao", "triton_fp8_colwise_3d_scale_and_cast triton_fp8_rowwise_2d_scale_and_cast"),
     *(f"{library}::quantize_fp8_per_{unit}" for library in ("mslk", "fbgemm") for unit in ("tensor", "row", "col")),
     within("triton", "quantize_fp8_row quantize_fp8_tensor"),
+    within("fbgemm", "FloatToFP8RowwiseQuantized FloatToPaddedFP8RowwiseQuantized FloatToFused8BitRowwiseQuantized"),
+    within("fbgemm", "HalfToFused8BitRowwiseQuantized FloatOrHalfToFused8BitRowwiseQuantized"),
     formula="2 per element for the range, and 4 to quantize.",
 )
 def quantize_dynamically(call: Call) -> Cost:
-    return work(call, 6 * _values(call), writes=_values(call))
+    return work(call, (RANGE_FLOPS + QUANTIZE_FLOPS) * _values(call), writes=_values(call))
 
 
 @builtin(
@@ -78,18 +82,18 @@ def quantize_dynamically(call: Call) -> Cost:
     formula="2 per element, for the range.",
 )
 def choose_parameters(call: Call) -> Cost:
-    return work(call, 2 * _values(call))
+    return work(call, RANGE_FLOPS * _values(call))
 
 
 @builtin(
     "dequantize",
     within("quantized_decomposed", "dequantize_per_tensor dequantize_per_channel dequantize_per_channel_group"),
-    "quantized_decomposed::dequantize_per_token",
+    "quantized_decomposed::dequantize_per_token fbgemm::HFP8QuantizedToFloat",
     formula="2 per element: shift and scale. None if the input is not quantized.",
 )
 def dequantize(call: Call) -> Cost:
     is_plain = call.op == "aten::dequantize" and "float" in call.input_tensors[0].dtype
-    return work(call, 0 if is_plain else 2 * _values(call), writes=_values(call) * _FLOAT_BYTES)
+    return work(call, 0 if is_plain else DEQUANTIZE_FLOPS * _values(call), writes=_values(call) * _FLOAT_BYTES)
 
 
 @builtin(

@@ -9,6 +9,7 @@ from typing import Any
 from flopwatch.report.call import Call, CannotPriceError, Cost, Shape, TensorSpec
 
 INDEX_BYTES = 8
+OTHER_SCHEMA = "its arguments are not those of a known release"
 
 # A trace gives a dtype as its number in torch's ScalarType.
 _DTYPE_BY_NUMBER = (
@@ -82,6 +83,11 @@ def required(call: Call, position: int, name: str) -> Any:
     if value is None:
         raise CannotPriceError(f"the trace does not record its {name}")
     return value
+
+
+def by_position(call: Call, order: str) -> dict[str, Any]:
+    """The leading arguments under the given names, whatever the schema calls them."""
+    return dict(zip(order.split(), call.args, strict=False))
 
 
 def tensor_list(call: Call, position: int) -> Sequence[TensorSpec]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from flopwatch.report.call import Call, CannotPriceError, Cost, Part
+from flopwatch.report.call import Call, CannotPriceError, Cost, Part, TensorSpec
 from flopwatch.rules.families.contractions.products import packed_weight
-from flopwatch.rules.families.sizes import contraction, per_dimension
+from flopwatch.rules.families.sizes import by_position, contraction, per_dimension
 from flopwatch.rules.table import builtin
 
 _FORWARD = "output positions × weights MACs (input positions if transposed), and 1 FLOP per output element for a bias"
@@ -32,15 +32,44 @@ _KERNELS = {
     "miopen_convolution_transpose": "x weight bias padding extra stride dilation groups",
     "slow_conv_transpose2d slow_conv_transpose3d": "x weight kernel bias stride padding extra dilation",
 }
-_ARGUMENT_NAMES = {f"aten::{op}": names.split() for ops, names in _KERNELS.items() for op in ops.split()}
+_ARGUMENT_NAMES = {f"aten::{op}": names for ops, names in _KERNELS.items() for op in ops.split()}
 
 
 @builtin(*_KERNELS, formula=_FORWARD)
 def convolution(call: Call) -> Cost:
-    named: dict[str, Any] = dict(zip(_ARGUMENT_NAMES[call.op], call.args, strict=False))
-    x, weight = named["x"], named["weight"]
-    if named.get("stride") is None:
+    named = by_position(call, _ARGUMENT_NAMES[call.op])
+    x, transposed = named["x"], named.get("transposed", "transpose" in call.op)
+    if named.get("stride") is not None:
+        products, results = _sizes_from_settings(named, transposed)
+    elif call.outputs:
+        products, results = (
+            _products_from_result(x, named["weight"], call.outputs[0], transposed),
+            call.outputs[0].numel,
+        )
+    else:
         raise CannotPriceError("its stride and padding were not recorded")
+    epilogue = (named.get("bias") is not None) + ("addend" in named) + call.op.endswith("relu")
+    return contraction(call, x, products, results, epilogue * results)
+
+
+def _products_from_result(x: TensorSpec, weight: TensorSpec, result: TensorSpec, transposed: bool | None) -> int:
+    """Where it is not known whether it is transposed, the channels may tell, or it may make no difference."""
+    channels = 1 - weight.ndim  # From the end, since there may be no batch.
+    found = set()
+    for is_transposed, whole, grouped in ((False, result, x), (True, x, result)):
+        fits = whole.shape[channels] == weight.shape[0] and grouped.shape[channels] % weight.shape[1] == 0
+        if fits and transposed in (None, is_transposed):
+            found.add(whole.numel * math.prod(weight.shape[1:]))
+    if not found:
+        raise CannotPriceError("its stride and padding were not recorded")
+    if len(found) > 1:
+        raise CannotPriceError("whether it is transposed was not recorded")
+    return found.pop()
+
+
+def _sizes_from_settings(named: dict[str, Any], transposed: bool) -> tuple[int, int]:
+    """The multiply-adds and the result's elements."""
+    x, weight = named["x"], named["weight"]
     kernel = weight.shape[2:]
     sizes = x.shape[-len(kernel) :]
     batch = x.shape[0] if x.ndim == weight.ndim else 1
@@ -50,15 +79,14 @@ def convolution(call: Call) -> Cost:
     )
     overhang = [d * (k - 1) + 1 - 2 * p for k, p, d in zip(kernel, padding, dilation, strict=True)]
     axes = list(zip(sizes, stride, overhang, extra, strict=True))
-    if named.get("transposed", "transpose" in call.op):
+    if transposed:
         positions = batch * math.prod(sizes)
         output_positions = batch * math.prod((size - 1) * step + over + more for size, step, over, more in axes)
         results = output_positions * weight.shape[1] * named.get("groups", 1)
     else:
         positions = batch * math.prod((size - over) // step + 1 for size, step, over, _ in axes)
         results = positions * weight.shape[0]
-    epilogue = (named.get("bias") is not None) + ("addend" in named) + call.op.endswith("relu")
-    return contraction(call, x, positions * weight.numel, results, epilogue * results)
+    return positions * weight.numel, results
 
 
 @builtin(
@@ -81,6 +109,31 @@ def convolution_backward(call: Call) -> Cost:
     forward = (x if transposed else gradient).numel * math.prod(weight.shape[1:])
     results = for_input * x.numel + for_weight * weight.numel + for_bias * gradient.shape[1]
     return contraction(call, x, (for_input + for_weight) * forward, results, for_bias * gradient.numel)
+
+
+_OLD_KERNELS = ("cudnn_convolution", "miopen_convolution")
+_ONE_GRADIENT = "the forward's MACs. Only traces of old releases have these"
+
+
+@builtin(*(f"{kernel}_backward_input" for kernel in _OLD_KERNELS), formula=_ONE_GRADIENT)
+def input_gradient(call: Call) -> Cost:
+    input_size, gradient, weight = call.args[:3]
+    return contraction(call, gradient, gradient.numel * math.prod(weight.shape[1:]), math.prod(input_size or (0,)))
+
+
+@builtin(
+    *(f"{kernel}_backward_weight" for kernel in _OLD_KERNELS),
+    "cudnn_convolution_transpose_backward_weight miopen_convolution_transpose_backward_weight",
+    formula=_ONE_GRADIENT,
+)
+def weight_gradient(call: Call) -> Cost:
+    weight_size, gradient, x = call.args[:3]
+    if call.outputs:
+        weight_size = call.outputs[0].shape
+    if not weight_size:
+        raise CannotPriceError("the size of its weight was not recorded")
+    products = (x if "transpose" in call.op else gradient).numel * math.prod(weight_size[1:])
+    return contraction(call, x, products, math.prod(weight_size))
 
 
 @builtin("conv_tbc", formula=_FORWARD)

@@ -22,11 +22,11 @@ from flopwatch.rules.families.contractions.attention import (
     bytes_of_tokens,
     packed_lengths,
 )
+from flopwatch.rules.families.fused_layers.activations import ROTARY_FLOPS
 from flopwatch.rules.families.normalization import SOFTMAX_FLOPS
 from flopwatch.rules.families.sizes import itemsize_argument, nbytes, read_bytes, row_count, work
 from flopwatch.rules.table import F, builtin
 
-_ROTARY_FLOPS = 3
 _STATISTIC_BYTES = 4
 """Each query's log-sum-exp is a float32."""
 
@@ -256,7 +256,7 @@ def flash_attention(call: Call) -> Cost:
     moved = attention.operand_bytes() + attention.result_bytes + attention.other_bytes()
     moved += bytes_of_tokens(new_keys, given.get("k_new"), given.get("v_new"))  # They are written to the cache.
     if (table := given.get("rotary_cos")) is not None:
-        flops += _ROTARY_FLOPS * 2 * table.shape[-1] * (attention.rows + new_keys * attention.key.shape[-2])
+        flops += ROTARY_FLOPS * 2 * table.shape[-1] * (attention.rows + new_keys * attention.key.shape[-2])
         moved += 2 * min(max(attention.queries, new_keys), table.shape[0]) * table.shape[-1] * table.itemsize
     macs = attention.pairs * (attention.score_width + attention.value.shape[-1])
     return Cost(macs=macs, other_flops=flops, bytes=moved)

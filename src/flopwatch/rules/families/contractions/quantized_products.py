@@ -1,4 +1,4 @@
-"""The products of bitsandbytes, torchao, MSLK (earlier FBGEMM), quanto and HQQ.
+"""The products of bitsandbytes, torchao, MSLK (earlier FBGEMM), quanto and HQQ, and those of vLLM, SGLang and aiter.
 
 Each has the MACs of the float product that it stands for, under the dtype that it multiplies in. Its bytes are those of
 the packed weights and their scales. A bias adds 1 FLOP per output element.
@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from flopwatch.report.call import Call, CannotPriceError, Cost, Part, TensorSpec
 from flopwatch.rules.families.contractions.products import grouped_product
-from flopwatch.rules.families.sizes import itemsize_argument, required, row_count, within, work
+from flopwatch.rules.families.sizes import OTHER_SCHEMA, itemsize_argument, required, row_count, within, work
 from flopwatch.rules.table import builtin, find
 
 _HALF_BYTES, _INT32_BYTES = 2, 4
@@ -234,3 +234,72 @@ def quanto_packed(call: Call) -> Cost:
 def hqq_packed(call: Call) -> Cost:
     x, columns = call.args[0], required(call, 4, "out_features")
     return _product(call, x, columns, x.itemsize, unpacked=x.shape[-1] * columns)
+
+
+@builtin(
+    within("_C", "cutlass_scaled_mm cutlass_scaled_mm_azp cutlass_scaled_fp4_mm"),
+    formula=_SCALED,
+)
+def scaled_product_into_first(call: Call) -> Part:
+    result, x = call.args[:2]
+    has_bias = "fp4" not in call.op and _has(call, 7 if "azp" in call.op else 5, "bias")
+    cost = _product(call, x, result.shape[-1], 0, per_result=1 + has_bias)
+    if "fp4" in call.op:  # Two values to a byte.
+        return Part(replace(cost, macs=2 * cost.macs), dtype="float4_e2m1fn_x2")
+    return Part(cost, dtype=x.dtype)
+
+
+@builtin(within("sgl_kernel", "fp8_scaled_mm int8_scaled_mm fp8_blockwise_scaled_mm"), formula=_SCALED)
+def sglang_8bit(call: Call) -> Part:
+    x, weight = call.args[:2]
+    width = itemsize_argument(call, 4, _HALF_BYTES, "out_dtype")
+    return Part(_product(call, x, weight.shape[-1], width, per_result=1 + _has(call, 5, "bias")), dtype=x.dtype)
+
+
+@builtin(
+    within("aiter", "gemm_a8w8_ck gemm_a8w8_asm gemm_a8w8_bpreshuffle_ck flatmm_a8w8_blockscale_asm"),
+    within("aiter", "gemm_a8w8_blockscale_ck gemm_a8w8_blockscale_cktile gemm_a8w8_blockscale_bpreshuffle_ck"),
+    formula=_SCALED,
+)
+def aiter_8bit(call: Call) -> Part:
+    """The result is the fifth tensor, and a bias is the only one that may follow it."""
+    x, _weight, _x_scale, _weight_scale, result, *bias = call.input_tensors
+    return Part(_product(call, x, result.shape[-1], 0, per_result=1 + bool(bias)), dtype=x.dtype)
+
+
+@builtin(within("_C", "gptq_gemm awq_gemm machete_mm"), "sgl_kernel::gptq_gemm", formula=_UNPACKED)
+def packed_in_words(call: Call) -> Cost:
+    """AWQ packs eight columns into a word. The others pack rows."""
+    x, weight = call.args[:2]
+    columns = weight.shape[1] * (8 if "awq" in call.op else 1)
+    return _product(call, x, columns, max(x.itemsize, _HALF_BYTES), unpacked=x.shape[-1] * columns)
+
+
+@builtin(within("_C", "marlin_gemm gptq_marlin_gemm"), formula=_UNPACKED)
+def marlin(call: Call) -> Part:
+    """The tensors differ between releases, but the last three integers are always M, N and K."""
+    x, *others = call.input_tensors
+    sizes = [argument for argument in call.args if type(argument) is int][-3:]
+    if len(sizes) < 3 or (sizes[0], sizes[2]) != (row_count(x), x.shape[-1]):
+        raise CannotPriceError(OTHER_SCHEMA)
+    rows, columns, depth = sizes
+    floats = [tensor for tensor in others if "float" in tensor.dtype]
+    has_bias = any(tensor.shape == (columns,) for tensor in floats)
+    has_result = call.args[1] in floats and call.args[1].shape == (rows, columns)
+    width = 0 if has_result else max(x.itemsize, _HALF_BYTES)
+    return Part(_product(call, x, columns, width, per_result=has_bias, unpacked=depth * columns), dtype=x.dtype)
+
+
+@builtin(within("_rocm_C", "wvSplitK wvSplitKrc LLMM1"), formula="M·K·N MACs")
+def skinny_product(call: Call) -> Cost:
+    left, right = call.args[:2]
+    return _product(call, left, row_count(right), left.itemsize, per_result=_has(call, 2, "in_bias"))
+
+
+@builtin(
+    "_C::dsv3_fused_a_gemm sgl_kernel::dsv3_fused_a_gemm sgl_kernel::dsv3_router_gemm",
+    formula="M·K·N MACs",
+)
+def product_into_first(call: Call) -> Part:
+    result, x = call.args[:2]
+    return Part(_product(call, x, result.shape[-1], 0), dtype=x.dtype)

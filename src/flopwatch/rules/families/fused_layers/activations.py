@@ -11,6 +11,7 @@ from flopwatch.rules.table import builtin
 SILU = WEIGHTS["silu"]
 GATE = SILU + 1
 GATE_BACKWARD = WEIGHTS["silu_backward"] + 2
+ROTARY_FLOPS = 3
 
 _GATED = "Per element of the result, the activation and 1 for the product."
 _GATED_BACKWARD = "Per element, the activation's backward and 2 for the product's. The activation is recompute."
@@ -70,7 +71,7 @@ def rotary(call: Call) -> Cost:
     width = call.named("hd")
     heads = (call.named("q_ptr").numel + call.named("k_ptr").numel) // width
     written = () if "q_out_ptr" in call.names else ("q_ptr", "k_ptr")
-    return _in_place(call, 3 * heads * call.named("rd", default=width), *written)
+    return _in_place(call, ROTARY_FLOPS * heads * call.named("rd", default=width), *written)
 
 
 @builtin(
