@@ -112,7 +112,8 @@ def verdict(rows: Sequence[RankRow], reports: Mapping[int, Report], is_whole_job
         return None, f"No straggler can be named: {_why_nothing_matched(rows)}."
     late, *others = sorted((row for row in rows if row.rank in waited), key=lambda row: waited[row.rank])
     least, usual = waited[late.rank], median(waited[row.rank] for row in others)
-    span = median(row.span or reports[row.rank].seconds or 0.0 for row in (late, *others))
+    # Without a device there is no span, and these two come nearest to it.
+    span = median(row.span or max(reports[row.rank].seconds or 0.0, row.in_collectives) for row in (late, *others))
     margin, noise = usual - least, _LEAST_MARGIN * span
     among = "" if is_whole_job else f" among these {len(waited):,} ranks"
     if len(waited) < len(rows):
