@@ -19,6 +19,7 @@ from flopwatch.importers.trace.collectives import Collectives, grouped, recorded
 from flopwatch.importers.trace.device import Steps, device_time
 from flopwatch.importers.trace.file import MAX_GB, TraceFile
 from flopwatch.importers.trace.layout import Entry
+from flopwatch.importers.trace.old_convolutions import add_results
 from flopwatch.importers.trace.timeline import BadEventError, Event, Timeline
 from flopwatch.progress import Progress
 from flopwatch.render import units
@@ -106,6 +107,8 @@ class TraceReader:
 
     def _count(self, timeline: Timeline, step: int | None) -> Report:
         steps, roots = Steps(timeline.steps), timeline.nest()
+        if timeline.lacks_scalars:
+            add_results(roots)
         collectives = Collectives(steps, self._trace.metadata.distributed_info)
         window = None if step is None else timeline.steps[step]
         calls = TimelineCalls(timeline, window, None if self._annotate is None else self._note, collectives)

@@ -85,7 +85,7 @@ class _DispatchLevels:
         return self._index_of(event.label, "float32")
 
     def _add(self, label: Label, list_dtype: str) -> int:
-        call, rule = call_of(label.op, label.arguments, list_dtype), label.rule
+        call, rule = label.completed or call_of(label.op, label.arguments, list_dtype), label.rule
         if rule is None and not self._has_shapes:
             call = replace(call, facts={"without_rule": f"no rule, and {NO_SHAPES}"})
         index = self._tally.index_of(call)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -12,7 +13,8 @@ from flopwatch.report.device_time import COMMUNICATION, COPY
 
 _SHOWN_CHARACTERS = 64
 
-# The first that matches holds. Attention and convolution kernels often name the matmul that they are built on.
+# For names in lower case. The first that matches holds.
+# Attention and convolution kernels often name the matmul that they are built on.
 _KINDS = {
     COMMUNICATION: r"nccl|rccl|cross_device_reduce|multimem_all_reduce|_shot_all_reduce|multimem_all_gather",
     "fused elementwise": r"^triton_(poi|for)_",
@@ -21,25 +23,28 @@ _KINDS = {
     "cache write": r"reshape_and_cache|store_kv|kv_?cache_kernel|concat_and_cache",
     "attention": r"attention|attn|flash|fmha|sdpa|[_:]mha|mla_|batch_?(prefill|decode)",
     "embedding": r"(?<!rotary_)embedding|_embs?_",
-    "normalization": r"(layer|rms|batch|group|instance)_?norm|\bbn_(fw|bw)|RowwiseMoments|GammaBeta",
-    "convolution": r"conv(?!ert)|fprop|dgrad|wgrad|bwd_(wei|data)|winograd|scudnn|igemm|Im2(d2)?Col|Col2Im",
+    "normalization": r"(layer|rms|batch|group|instance)_?norm|\bbn_(fw|bw)|rowwisemoments|gammabeta",
+    "convolution": r"conv(?!ert)|fprop|dgrad|wgrad|bwd_(wei|data)|winograd|scudnn|igemm|im2(d2)?col|col2im",
     "routing": r"routing|moe_align|topk_?(gating_?)?softmax|finalize",
-    "matmul": r"gem[mv]|matmul|^Cijk_|nvjet|xmma|splitKreduce|marlin|fused_moe|fmoe|(^|_)(b|add)?mm_|^triton_tem_",
+    "matmul": r"gem[mv]|matmul|^cijk_|nvjet|xmma|splitkreduce|marlin|fused_moe|fmoe|(^|_)(b|add)?mm_|^triton_tem_",
     "softmax": r"soft_?max",
     "pooling": r"pool",
-    "sort or scan": r"sort|scan|topk|cumsum|unique|RunLength",
-    "layout": r"transpose|nchwToNhwc|nhwcToNchw|CatArray|direct_copy|permute|copy_?kernel",
+    "sort or scan": r"sort|scan|topk|cumsum|unique|runlength",
+    "layout": r"transpose|nchwtonhwc|nhwctonchw|catarray|direct_copy|permute|copy_?kernel",
     "indexing": r"index|indices|gather|scatter",
     "quantization": r"quant",
     "reduction": r"reduce|_loss_",
-    "elementwise": r"elementwise|pointwise|dropout|rotary|rope|act_and_mul|silu|gelu|relu|fill|TensorOp|OpTensor",
+    "elementwise": r"elementwise|pointwise|dropout|rotary|rope|act_and_mul|silu|gelu|relu|fill|tensorop|optensor",
 }
-_KIND_PATTERNS = {kind: re.compile(pattern, re.IGNORECASE) for kind, pattern in _KINDS.items()}
+_KIND_PATTERNS = {kind: re.compile(pattern) for kind, pattern in _KINDS.items()}
 
 # A trace does not hold PyTorch's settings, but the kernels of cuBLAS, cuDNN and CUTLASS say TF32 in their names.
-_TF32 = re.compile(r"tf32|s1688", re.IGNORECASE)
+_TF32 = ("tf32", "s1688")
 
-_MANGLED_PART = re.compile(r"(?<!L[a-z])(?<!L[a-z]\d)(?<!L[a-z]\d\d)([1-9]\d{0,2})(?=[A-Za-z]|_[A-Za-z_]{2})")
+_RETURN_TYPE = re.compile(r"^(void|(typename )?std::enable_if<.*?>::type) +")
+_MANGLED_PART = re.compile(
+    r"(?<!DF)(?<!DF\d)(?<!L[a-z])(?<!L[a-z]\d)(?<!L[a-z]\d\d)([1-9]\d{0,2})(?=[A-Za-z]|_[A-Za-z_]{2})"
+)
 """The length before a name, and not the value of an integer argument such as Li128E."""
 _GENERIC_KERNEL = re.compile(r"elementwise_kernel|reduce_kernel|multi_tensor_apply|[kK]ernel2?$|kentry")
 _TEMPLATE_WORD = re.compile(r"\b[A-Za-z_]\w{5,}\b(?!::(?!lambda|\{))")
@@ -58,22 +63,27 @@ class KernelName(NamedTuple):
 
 
 def kernel_name(name: str, is_copy: bool) -> KernelName:
-    name = name[:2000].removeprefix("void ").replace("(anonymous namespace)::", "")
+    name = _RETURN_TYPE.sub("", name[:2000]).replace("(anonymous namespace)::", "")
     if is_copy:
         return KernelName(name[:_SHOWN_CHARACTERS], COPY, f"kernel::{_shortened(name)}", False)
     short = _shortened(_demangled(name) if name.startswith("_Z") else name)
+    lower = name.lower()
     # Template arguments and parameters name all sorts of things, so they count only where the rest says nothing.
-    kinds = (kind for text in (short, name) for kind, pattern in _KIND_PATTERNS.items() if pattern.search(text))
-    kind = COMMUNICATION if _KIND_PATTERNS[COMMUNICATION].search(name) else next(kinds, "other")
+    kind = COMMUNICATION if "ccl" in lower and _kind(lower) == COMMUNICATION else _kind(short.lower()) or _kind(lower)
     namespace = "triton" if short.startswith("triton_") else "kernel"
-    return KernelName(short, kind, f"{namespace}::{short}", bool(_TF32.search(name)))
+    return KernelName(short, kind or "other", f"{namespace}::{short}", any(mark in lower for mark in _TF32))
+
+
+@lru_cache(maxsize=1024)
+def _kind(name: str) -> str:
+    return next((kind for kind, pattern in _KIND_PATTERNS.items() if pattern.search(name)), "")
 
 
 def _shortened(name: str) -> str:
     """Without its parameters. One that serves many operators keeps the template argument that tells them apart."""
     short = re.split(r"[<(]", name)[0].strip().removeprefix("at::native::") or name
     if _GENERIC_KERNEL.search(short):
-        words = _TEMPLATE_WORD.findall(name.partition("<")[2].partition(">(")[0])
+        words = (word[0] for word in _TEMPLATE_WORD.finditer(name.partition("<")[2].partition(">(")[0]))
         short += next((f"<{word}>" for word in words if not _SAYS_NOTHING.match(word)), "")
     is_long = len(short) > _SHOWN_CHARACTERS and not short.startswith("triton_")  # A rule may name the latter.
     return f"{short[:_SHOWN_CHARACTERS]}..." if is_long else short

@@ -17,6 +17,7 @@ from flopwatch.importers.trace.file import MAX_EVENT_DEPTH
 from flopwatch.importers.trace.host import HostActivity, activity_of_annotation, activity_of_runtime_call
 from flopwatch.importers.trace.kernels import Kernel, KernelName, Launch, kernel_name
 from flopwatch.importers.trace.layout import Args, Entry, whole_number
+from flopwatch.report.call import Call
 from flopwatch.rules import table
 
 MODULE = "nn.Module: "
@@ -57,6 +58,8 @@ class Label:
     """Its arguments, if they describe one."""
     moves_context: bool = False
     """Whether it may change the module or the phase of what is inside it."""
+    completed: Call | None = None
+    """Its call, where other events add to what its own arguments say."""
     call: int | None = None
     """Its index in the tally, once that is known not to depend on the events inside it."""
 
@@ -138,6 +141,12 @@ class Timeline:
         except (AttributeError, TypeError):
             raise BadEventError(self._position) from None
         self._position += bool(entries)
+
+    @property
+    def lacks_scalars(self) -> bool:
+        """Whether its convolutions have shapes and no settings."""
+        labels = self._labels.values()
+        return any(label.op == "aten::convolution" and label.arguments.endswith(b"null") for label in labels)
 
     def nest(self) -> list[Event]:
         """The outermost events of all threads, by their start. Call it once, after the last `add`."""
