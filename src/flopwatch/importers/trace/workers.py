@@ -174,7 +174,7 @@ class _Worker:
 
 
 def serve() -> None:
-    """A worker's life: it learns which operators have a user's rule, then reads files until it is ended or its input is."""
+    """A worker's life: it learns which operators have a user's rule, then reads files until it is ended."""
     requests, answers = sys.stdin.buffer, sys.stdout.buffer
     print(_START, flush=True)
     sys.stdout = sys.stderr
