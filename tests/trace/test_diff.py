@@ -110,6 +110,7 @@ def test_unmarked_steps_get_a_warning():
 
     assert "different numbers of steps: the new one has 3 times the MACs" in fw.diff(one, three).warnings[0]
     assert fw.diff(one, one).warnings == ()
+    assert "The new trace marks no steps" in fw.diff(trace("marked.json", steps=3), three).warnings[0]
 
 
 def test_one_step_of_each():

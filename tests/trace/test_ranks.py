@@ -99,6 +99,20 @@ def test_a_margin_under_a_hundredth_of_the_span_names_nobody(extra, straggler):
     assert ranks.verdict.startswith("No straggler") == (straggler is None)
 
 
+@pytest.mark.parametrize(("extra", "straggler", "remark"), [(300, 2, "leave out"), (0, 0, "rests on")])
+def test_a_profiler_that_starts_late_is_told_from_a_rank_that_is_always_late(extra, straggler, remark):
+    job = Job(3)
+    job.now[0] = 9000
+    for _ in range(8):
+        job.compute(1000, slow={2: extra})
+        job.collective()
+
+    ranks = read(job)
+
+    assert ranks.straggler == straggler and f"{remark} the first 3 collectives" in ranks.verdict
+    assert waits(ranks) == ([1500, 1500, 0] if extra else [0, 9000, 9000])
+
+
 def test_a_near_tie_is_mentioned():
     ranks = read(data_parallel(6, slow={1: 490, 4: 500, 5: 200}))
 

@@ -28,7 +28,7 @@ def ranks_sections(ranks: Ranks, *, top: int | None = None) -> list[Section]:
     opening += [Text(f"Left out: {why}", "alert") for why in list(ranks.unread.values())[:_NAMED_UNREAD]]
     if len(ranks.unread) > _NAMED_UNREAD:
         opening.append(Text(f"In all, {len(ranks.unread):,} files could not be read.", "alert"))
-    shown = _telling(ranks, _ROWS if top is None else top)
+    shown = _telling(ranks, _ROWS if top is None else max(top, 1))
     table = _table(ranks, shown)
     return [
         Section(_title(ranks), [*opening, table, *(Text(text, "faint") for text in _legend(ranks, table))]),
@@ -95,7 +95,7 @@ def _table(ranks: Ranks, shown: list[RankRow]) -> Table:
 def _legend(ranks: Ranks, table: Table) -> list[str]:
     lines = []
     if len(table.rows) < len(ranks.rows):
-        lines.append(f"These {len(table.rows):,} ranks have the extreme figures. --top {len(ranks.rows)} shows all.")
+        lines.append(f"Only the ranks with extreme figures are shown. --top {len(ranks.rows)} shows all.")
     if any(row.matched for row in ranks.rows):
         lines.append("Waited: how much longer its collectives took than on the last rank to arrive.")
     if _LEAST in table.headers:

@@ -248,7 +248,7 @@ class Diff:
         is_counted = self.old.macs and self.new.macs
         what, work = ("MACs", (self.old.macs, self.new.macs)) if is_counted else ("kernels", map(_launches, (old, new)))
         before, after = work
-        if not before or 1 / _LIKE_WORK <= after / before <= _LIKE_WORK:
+        if not before or (max(self.steps) < 2 and 1 / _LIKE_WORK <= after / before <= _LIKE_WORK):
             return ""
         unmarked = "The new trace marks no" if old.steps else "The old trace marks no" if new.steps else "Neither marks"
         return (

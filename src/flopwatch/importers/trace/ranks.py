@@ -8,10 +8,12 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from flopwatch.errors import InputError, UncountedError, UncountedWarning
 from flopwatch.files import PathLike
 from flopwatch.importers.trace import left_out
+from flopwatch.importers.trace.collectives import CollectiveCall
 from flopwatch.importers.trace.file import MAX_GB
 from flopwatch.importers.trace.folders import Found, find_traces, in_natural_order, unpacked_bytes
 from flopwatch.importers.trace.waits import Waits, named_ranks, verdict, waits_by_rank
@@ -24,6 +26,15 @@ _RANK_IN_NAME = re.compile(r"rank[-_=. ]?([0-9]{1,9})(?![0-9])", re.IGNORECASE)
 _HANDLER_NAME = re.compile(r"(.+)\.([0-9]+)\.pt\.trace\.json(\.gz)?")
 _CLOCK = ("span", "compute", "exposed_communication", "idle")
 _NAMED_FILES = 3
+# A late start reaches all ranks through one collective of each of their groups.
+_OPENING_CALLS = 3
+
+
+class _Outcome(NamedTuple):
+    waits: dict[int, Waits]
+    rows: tuple[RankRow, ...]
+    straggler: int | None
+    verdict: str
 
 
 def read_traces(
@@ -65,17 +76,16 @@ def read_ranks(found: Found, step: int | None, max_gb: float) -> Ranks:
     by_rank, how_numbered = _by_rank(traces, world_size)
     chosen, which_cycle = _one_cycle(by_rank)
 
-    waits = waits_by_rank({rank: trace.calls for rank, trace in chosen.items()})
-    rows = tuple(_row(rank, trace, waits[rank]) for rank, trace in chosen.items())
-    reports = {rank: trace.report for rank, trace in chosen.items()}
     unread = {file: error for file, error in errors.items() if file not in elsewhere}
-    is_whole_job = len(rows) >= world_size if world_size else not unread
-    straggler, sentences = verdict(rows, reports, is_whole_job)
+    is_whole_job = len(chosen) >= world_size if world_size else not unread
+    outcome = _outcome(chosen, is_whole_job)
+    if outcome.straggler is not None and not any(map(_steps_of, chosen.values())):
+        outcome = _allowing_for_the_start(outcome, chosen, is_whole_job)
     notes = (
         _steps_note(chosen, step) if len(chosen) > 1 else "",
         which_cycle,
         how_numbered,
-        _matching_note(chosen, waits),
+        _matching_note(chosen, outcome.waits),
         *(
             f"Left out, {why}: {_some(files)}."
             for why, files in (
@@ -87,10 +97,10 @@ def read_ranks(found: Found, step: int | None, max_gb: float) -> Ranks:
         ),
     )
     return Ranks(
-        reports=reports,
-        rows=rows,
-        straggler=straggler,
-        verdict=sentences,
+        reports={rank: trace.report for rank, trace in chosen.items()},
+        rows=outcome.rows,
+        straggler=outcome.straggler,
+        verdict=outcome.verdict,
         world_size=world_size,
         notes=tuple(filter(None, notes)),
         unread=unread,
@@ -216,16 +226,35 @@ def _one_cycle(by_rank: dict[int, list[ReadTrace]]) -> tuple[dict[int, ReadTrace
     return chosen, note
 
 
-def _row(rank: int, trace: ReadTrace, waits: Waits) -> RankRow:
+def _outcome(chosen: dict[int, ReadTrace], is_whole_job: bool, skipped: int = 0) -> _Outcome:
+    calls = {rank: [call for call in trace.calls if not call.is_earlier][skipped:] for rank, trace in chosen.items()}
+    waits = waits_by_rank(calls)
+    rows = tuple(_row(rank, trace, calls[rank], waits[rank]) for rank, trace in chosen.items())
+    return _Outcome(waits, rows, *verdict(rows, {rank: trace.report for rank, trace in chosen.items()}, is_whole_job))
+
+
+def _allowing_for_the_start(whole: _Outcome, chosen: dict[int, ReadTrace], is_whole_job: bool) -> _Outcome:
+    """Without a schedule, the ranks' profilers start up as the recording begins, and some take far longer."""
+    skipped = min(_OPENING_CALLS, *(row.matched // 2 for row in whole.rows if row.matched))
+    later = _outcome(chosen, is_whole_job, skipped)
+    if later.straggler == whole.straggler:
+        return whole
+    first = "first collective" if skipped == 1 else f"first {skipped} collectives"
+    doubt = "which may only show whose profiler started last. Record with a schedule that has a warmup step."
+    if later.straggler is not None and later.waits[later.straggler].came_last > 1:
+        return later._replace(verdict=f"{later.verdict} The waits leave out the {first}, {doubt}")
+    return whole._replace(verdict=f"{whole.verdict} That rests on the {first}, {doubt}")
+
+
+def _row(rank: int, trace: ReadTrace, compared: Sequence[CollectiveCall], waits: Waits) -> RankRow:
     time = trace.report.device_time
-    recorded = sum(call.nanoseconds for call in trace.calls if not call.is_earlier)
     return RankRow(
         rank=rank,
         file=trace.file,
         **({} if time is None else {name: getattr(time, name) for name in _CLOCK}),
         in_collectives=sum(call.nanoseconds for call in trace.calls) / 1e9,
         matched=waits.matched,
-        unmatched_seconds=(recorded - waits.matched_time) / 1e9,
+        unmatched_seconds=(sum(call.nanoseconds for call in compared) - waits.matched_time) / 1e9,
         waited=waits.waited / 1e9 if waits.matched else None,
         came_last=waits.came_last,
     )
@@ -249,8 +278,8 @@ def _matching_note(chosen: dict[int, ReadTrace], waits: dict[int, Waits]) -> str
     note = f"{matched:,} of the ranks' {calls:,} communication calls were matched."
     if matched < calls:
         note += (
-            " Sends and receives are not, nor calls that a recording cuts off, whose partners were not read, or whose "
-            "counts or payloads differ between ranks."
+            " Sends and receives are not, nor calls at the edges of a recording, whose partners were not read, or "
+            "whose counts or payloads differ between ranks."
         )
     if any(each.assumed for each in waits.values()):
         note += " Where the traces name no process group, all ranks are taken to be in one."

@@ -49,7 +49,7 @@ def waits_by_rank(calls: Mapping[int, Sequence[CollectiveCall]]) -> dict[int, Wa
     groups: dict[tuple[str, int | None], dict[int, list[CollectiveCall]]] = defaultdict(lambda: defaultdict(list))
     for rank, own in calls.items():
         for call in own:
-            if not call.is_earlier and call.kind not in _UNPAIRED:
+            if call.kind not in _UNPAIRED:
                 groups[call.group, call.group_size][rank].append(call)
     waits = {rank: Waits() for rank in calls}
     for (_, size), members in groups.items():
