@@ -96,7 +96,7 @@ def test_time_between_operators_is_lost_and_unpriced_time_is_not():
     assert [place.limit.bound for place in held.places()] == ["overhead", "unknown", "communication"]
     assert [place.op for place in held.ranking()] == [OVERHEAD]
     assert (held.lost_seconds, held.total.unpriced_seconds, held.total.communication_seconds) == (3.0, 2.0, 1.0)
-    assert len(held.notes) == 2
+    assert len(held.notes) == 3
 
 
 def test_beating_the_bound_loses_nothing_and_is_noted():

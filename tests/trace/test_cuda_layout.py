@@ -125,14 +125,14 @@ def test_kernels_without_a_rule_are_uncounted_and_keep_their_time(tmp_path):
     events = [
         span("cpu_op", "Torch-Compiled Region: 0/0", 0, 100),
         operator("aten::mm", 5, 10, (3, 4), (4, 5), (3, 5), id=2),
-        operator("triton_poi_fused_relu_0", 20, 10, (3, 5), "15", id=3),
+        operator("triton_own_kernel", 20, 10, (3, 5), "15", id=3),
         operator("mylib::scan", 40, 20, (3, 5), id=4),
         operator("aten::empty_like", 41, 2, (3, 5), id=5),
         operator("mylib::wrapper", 110, 20, (3, 5), id=6),
         operator("aten::relu", 112, 10, (3, 5), id=7),
         operator("aten::_foreach_sqrt", 140, 10, [], id=8),
         *launched("gemm", 8, 1000, 1, 51, id=2),
-        *launched("triton_poi_fused_relu_0", 22, 1010, 2, 52, id=3),
+        *launched("triton_own_kernel", 22, 1010, 2, 52, id=3),
         *launched("scan_kernel", 50, 1020, 4, 53, id=4),
         *launched("relu_kernel", 115, 1030, 8, 54, id=7),
         *launched("multi_tensor_apply_kernel", 145, 1040, 16, 55, id=8),
@@ -144,7 +144,7 @@ def test_kernels_without_a_rule_are_uncounted_and_keep_their_time(tmp_path):
     with pytest.warns(fw.UncountedWarning):
         report = read_trace(path)
 
-    times = {"triton::triton_poi_fused_relu_0": 2, "mylib::scan": 4, "aten::_foreach_sqrt": 16, "kernel::replayed": 32}
+    times = {"triton::triton_own_kernel": 2, "mylib::scan": 4, "aten::_foreach_sqrt": 16, "kernel::replayed": 32}
     assert report.uncounted == dict.fromkeys(times, 1)
     assert {op: microseconds(report.op(op)) for op in times} == times
     assert microseconds(report) == 127
@@ -199,6 +199,26 @@ def test_the_backward_threads_sequence_numbers_do_not_mix_with_the_forwards(tmp_
     report = read_trace(write(tmp_path, events))
 
     assert (report.module("Linear_0").phase("backward").macs, report.phase("recompute").macs) == (60, 90)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_an_old_convolution_is_priced_from_its_gradient(stride, tmp_path):
+    x, weight, result = (1, 4, 8, 8), (4, 4, 1, 1), (1, 4, 8 // stride, 8 // stride)
+    node = {"Sequence number": 5, "Fwd thread id": 1}
+    events = [
+        operator("aten::convolution", 0, 20, x, weight, *[None] * 7),
+        operator("aten::cudnn_convolution", 2, 15, x, weight, *[None] * 7, more={"Sequence number": 5}),
+        operator("CudnnConvolutionBackward", 100, 50, result, tid=AUTOGRAD, more=node),
+        operator("aten::cudnn_convolution_backward", 105, 40, x, result, weight, *[None] * 8, tid=AUTOGRAD),
+        operator("aten::cudnn_convolution_backward_weight", 110, 20, None, result, x, *[None] * 7, tid=AUTOGRAD),
+        *launched("wgrad", 115, 200, 5, 7, tid=AUTOGRAD),
+    ]
+    for event in events:
+        event.get("args", {}).pop("Concrete Inputs", None)
+
+    report = read_trace(write(tmp_path, events))
+
+    assert report.phase("forward").macs == report.phase("backward").macs == (8 // stride) ** 2 * 16
 
 
 def test_a_convolution_without_its_scalars_is_uncounted_once(tmp_path):

@@ -31,8 +31,8 @@ COMMANDS = {
     "profile": "Count a model and time it",
     "run": "Profile one step of an unchanged script",
     "show": "Print a saved report, or convert it",
-    "diff": "Compare two saved reports, or hold one to a budget",
-    "trace": "Count a torch.profiler trace",
+    "diff": "Compare two reports or traces, or hold one to a budget",
+    "trace": "Report on a torch.profiler trace, or on many ranks'",
     "bench": "Benchmark an operator's implementations",
     "hardware": "Show this machine's peaks, and the known devices",
 }

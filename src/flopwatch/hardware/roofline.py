@@ -57,7 +57,7 @@ class Limit(NamedTuple):
     unpriced_seconds: float = 0.0
     """The part of it in uncounted rows. Nothing says how long they need, so it is not lost time."""
     communication_seconds: float = 0.0
-    """The part of it in collectives. That is set by links and other ranks, and may be hidden behind compute."""
+    """The part of it in collectives and copies to or from the host. Links set that, and compute may hide it."""
 
     @property
     def priced_seconds(self) -> float | None:
@@ -98,7 +98,7 @@ class Limit(NamedTuple):
             return "unknown"
         if self.compute_seconds > self.memory_seconds:
             return "compute"
-        if self.communicated_bytes and not self.flops:
+        if (self.communicated_bytes or 2 * self.communication_seconds > (self.seconds or 0)) and not self.flops:
             return "communication"
         return "memory" if self.least_seconds else "overhead"
 
@@ -140,7 +140,7 @@ def row_limit(row: Row, run: Run, hardware: Hardware) -> Limit:
     times = (computing, 0.0) if computing > moving else (0.0, moving)
     uncounted = 0 if row.uncounted is None else row.calls
     seconds = row.seconds or 0.0
-    unpriced, sending = seconds * (row.uncounted is not None), seconds * row.only_communicates
+    unpriced, sending = seconds * (row.uncounted is not None), seconds * row.is_transfer
     spare = 0.0 if row.seconds is None else max(sum(times) - (seconds - sending), 0.0)
     counts = (unrated, uncounted, row.communicated_bytes)
     return Limit(row.flops, row.bytes, row.calls, *times, *counts, spare, row.seconds, unpriced, sending)
@@ -206,8 +206,9 @@ class Roofline:
             and_lost = ", and their time is not lost time" if self.total.unpriced_seconds else ""
             notes.append(f"Uncounted operators add nothing to the least time{and_lost}.")
         if self.total.communicated_bytes:
-            and_lost = ", and the time of collectives is not lost time" if self.total.communication_seconds else ""
-            notes.append(f"The least time leaves out the links between devices{and_lost}.")
+            notes.append("The least time leaves out the links between devices.")
+        if self.total.communication_seconds > 0.01 * (self.total.seconds or 0.0):
+            notes.append("The time of collectives and of copies to or from the host is not lost time: links set it.")
         if self.total.seconds is not None and self.report.run.device == "cpu" and self.hardware.origin == "rated":
             notes.append(f"The times are a CPU's, so they do not show what {self.hardware.name} would lose.")
         for name, measured in self.hardware.raised_from.items():

@@ -129,6 +129,8 @@ def idle(report: Report, top: int | None) -> Section | None:
     ]
     if gaps:
         blocks.append(Table(("Longest gaps", "Time", "The host", "Inside"), gaps, text_columns=(0, 2, 3)))
+    if time.idle_by_cause.get(causes.LAUNCHING, 0.0) >= _NOTABLE * time.span:
+        blocks.append(Text("Profiling slows the host, most with with_stack=True, so a plain run idles less.", "faint"))
     return Section(f"What the host did while the device was idle ({units.seconds(time.idle)})", blocks)
 
 

@@ -85,6 +85,10 @@ def totals(report: Report, whole: Totals) -> Section | None:
         for figure in summary.figures(report)
     ]
     blocks: list[Block] = [Table(("Total", "Rounded", "Exact", "Meaning"), rows, (0, 3), show_headers=False)]
+    if (device := report.device_time) is not None and device.unpriced > 0.01 * device.compute:
+        blocks.append(
+            Text(f"These leave out {units.share(device.unpriced, device.compute)} of the compute time.", "alert")
+        )
     phases = phase_totals(report)
     if len(phases) > 1:
         columns = ("MACs", "Exact MACs", "FLOPs", "% FLOPs", "Bytes")

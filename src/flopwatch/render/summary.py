@@ -15,7 +15,7 @@ ROOT_NAME = "(root)"
 """Stands for the empty path of the model itself."""
 
 OVERHEAD_MEANING = f"{OVERHEAD} is the time between operators: Python, dispatch, an idle device."
-RATE_MEANING = "Achieved: over priced work only, without uncounted calls and collectives."
+RATE_MEANING = "Achieved: over priced work only, without uncounted calls and transfers."
 ESTIMATE = "~"
 UNCOUNTED_CURE = "To count one, give it a @flopwatch.rule or call it under flopwatch.declare."
 
@@ -135,7 +135,7 @@ def time_facts(report: Report) -> list[Fact]:
     if rates and whole.unrated_seconds:
         rates[0] += " over priced work"
         part = seconds - whole.unrated_seconds
-        priced = f"{units.seconds(part)}, {units.share(part, seconds)} of it; the rest is uncounted, or communication"
+        priced = f"{units.seconds(part)}, {units.share(part, seconds)} of it; the rest is uncounted, or transfers"
     elif rates and report.device_time is not None:
         rates[0] += " while kernels ran"
     # Repeats, samples and tokens belong to the whole step.

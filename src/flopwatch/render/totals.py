@@ -33,7 +33,7 @@ class Totals:
     held_bytes: int = 0
     """Live tensor storage at the memory peak."""
     unrated_seconds: float = 0.0
-    """The time of uncounted calls and of collectives, which no rate is over."""
+    """The time of uncounted calls and of transfers, which no rate is over."""
     untimed_flops: int = 0
     """Of calls that took none of the time: in a device's trace, those on the host."""
 
@@ -63,7 +63,7 @@ class Totals:
             self.uncounted_calls += row.calls
         if row.seconds == 0:
             self.untimed_flops += row.flops
-        elif row.seconds and (row.uncounted is not None or row.only_communicates):
+        elif row.seconds and (row.uncounted is not None or row.is_transfer):
             self.unrated_seconds += row.seconds
 
     def add_module(self, module: ModuleRecord | Totals) -> None:

@@ -15,6 +15,9 @@ Attention = Literal["dense", "masked"]
 OVERHEAD = "(overhead)"
 """The `op` of rows that hold a module's time between operators: Python, dispatch, an idle device."""
 
+HOST_COPY = "host_copy"
+"""The fact of a call whose kernels only copied between host and device."""
+
 
 class Row(NamedTuple):
     """Calls of one operator with the same shapes and cost, in one module and phase. Figures are their totals."""
@@ -43,8 +46,10 @@ class Row(NamedTuple):
         return 2 * self.macs + self.other_flops
 
     @property
-    def only_communicates(self) -> bool:
-        return bool(self.communicated_bytes) and not self.flops
+    def is_transfer(self) -> bool:
+        """Whether a link sets its time: it is a collective, or in a trace a copy between host and device."""
+        crosses = self.communicated_bytes or (self.call is not None and HOST_COPY in self.call.facts)
+        return bool(crosses) and not self.flops
 
 
 class ModuleRecord(NamedTuple):

@@ -117,6 +117,11 @@ def find(op: str, names: Sequence[str] = (), length: int | None = None) -> Rule 
     return None
 
 
+def users_rules() -> list[Rule]:
+    """The earliest first."""
+    return list(_USERS.values())
+
+
 def is_forward(call: Call) -> bool:
     entry = find(call.op, call.names, len(call.args))
     return entry is not None and entry.is_forward
@@ -202,11 +207,9 @@ def price(call: Call) -> tuple[Charge, ...]:
     inputs = listing(tensors)
     tensors += call.output_tensors
     dtype = _working_dtype(tensors)
-    try:
-        parts = _parts(call)
-    except Exception as error:
-        reason = str(error) if isinstance(error, CannotPriceError) else f"{RULE_RAISED} {error!r}"
-        return (Charge("", None, call.op, inputs, dtype, 1, uncounted=reason),)
+    parts = parts_or_reason(call)
+    if isinstance(parts, str):
+        return (Charge("", None, call.op, inputs, dtype, 1, uncounted=parts),)
 
     stated = any(part.cost.bytes is not None for part in parts)
     default_bytes = 0 if stated else sum(tensor.nbytes for tensor in tensors)
@@ -225,6 +228,14 @@ def price(call: Call) -> tuple[Charge, ...]:
         )
         for index, part in enumerate(parts)
     )
+
+
+def parts_or_reason(call: Call) -> list[Part] | str:
+    """What the call's rule says, or why it has no price."""
+    try:
+        return _parts(call)
+    except Exception as error:
+        return str(error) if isinstance(error, CannotPriceError) else f"{RULE_RAISED} {error!r}"
 
 
 def _parts(call: Call) -> list[Part]:

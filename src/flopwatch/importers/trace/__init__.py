@@ -117,11 +117,13 @@ class TraceReader:
             calls.count(roots[done : done + _ROOTS_AT_ONCE])
         _add_collectives_without_rows(collectives, timeline)
         self.rank, self.world_size = collectives.rank, collectives.world_size
+        self.host_seconds = (_length(timeline, roots) if window is None else window[1] - window[0]) / 1e9
         self.collective_calls = [each for each in collectives.calls if step in (None, each.step)]
 
         rows = tuple(calls.tally.rows())
         hardware, device_note = self._hardware({kernel.stream[0] for kernel in timeline.kernels})
-        notes = (*_notes_on_extent(timeline, step), self._rank_note(), device_note, _missing(timeline))
+        on_host = _host_note(rows) if timeline.kernels else ""
+        notes = (*_notes_on_extent(timeline, step), self._rank_note(), device_note, on_host, _missing(timeline))
         return Report(
             rows=rows,
             modules=Tally.modules(calls.places.records(), rows),
@@ -132,7 +134,7 @@ class TraceReader:
                 notes=tuple(filter(None, notes)),
                 estimated=_estimated(rows),
             ),
-            timing=Timing(method=_method(timeline, roots, step), repeats=(calls.nanoseconds / 1e9,)),
+            timing=Timing(method=_method(timeline, self.host_seconds, step), repeats=(calls.nanoseconds / 1e9,)),
             hardware=hardware,
             device_time=device_time(timeline.kernels, steps, timeline.host, step),
             collectives=grouped(self.collective_calls),
@@ -192,6 +194,16 @@ def _notes_on_extent(timeline: Timeline, step: int | None) -> tuple[str, str]:
     return _steps_note(timeline, step), left
 
 
+def _host_note(rows: Sequence[Row]) -> str:
+    untimed, flops = sum(row.flops for row in rows if not row.seconds), sum(row.flops for row in rows)
+    if untimed <= 0.01 * flops:
+        return ""
+    return (
+        f"{units.share(untimed, flops)} of the FLOPs are of operators that launched no kernel: they ran on the host, "
+        "or the trace lacks their kernels. They are in the totals, and in no rate."
+    )
+
+
 def _missing(timeline: Timeline) -> str:
     """What the trace lacks, and how to record it."""
     if not timeline.has_shapes:
@@ -199,14 +211,15 @@ def _missing(timeline: Timeline) -> str:
     return "A trace does not hold parameters." if timeline.has_modules else _NO_MODULES
 
 
-def _method(timeline: Timeline, roots: Sequence[Event], step: int | None) -> str:
-    if step is None:
-        start = min(map(attrgetter("start"), (*roots[:1], *timeline.kernels)))
-        end = max(map(attrgetter("end"), (*roots, *timeline.kernels)))
-    else:
-        start, end = timeline.steps[step]
+def _length(timeline: Timeline, roots: Sequence[Event]) -> int:
+    """From the first event to the last, on any thread or device."""
+    events = (*roots, *timeline.kernels, *timeline.cpu_collectives)
+    return int(max(map(attrgetter("end"), events)) - min(map(attrgetter("start"), events)))
+
+
+def _method(timeline: Timeline, host_seconds: float, step: int | None) -> str:
     what = "The sum of the GPU's kernels and copies" if timeline.kernels else "The sum of the CPU's events"
-    span = f"{'trace' if step is None else 'step'} spans {units.seconds((end - start) / 1e9)}"
+    span = f"{'trace' if step is None else 'step'} spans {units.seconds(host_seconds)}"
     return f"{what}, as torch.profiler timed them. On the host's clock, the {span}."
 
 

@@ -20,6 +20,7 @@ from flopwatch.importers.trace.places import Context, Places
 from flopwatch.importers.trace.timeline import BACKWARD_NODE, COMPILED_GRAPH, HANDLERS, NONE, Event, Label, Timeline
 from flopwatch.report.call import Call, CannotPriceError, Cost, TensorSpec
 from flopwatch.report.device_time import COMMUNICATION, COPY
+from flopwatch.report.records import HOST_COPY
 from flopwatch.rules import table
 from flopwatch.rules.table import RULE_RAISED, Charge
 from flopwatch.rules.tally import BETWEEN_OPERATORS, Tally
@@ -37,7 +38,7 @@ _ONLY_PRODUCTS = "its products are counted, but the trace does not record how mu
 _COMPILED = "the trace does not show the kernels that were generated for a CPU"
 _TOO_LITTLE = "the trace does not record enough of its arguments"
 
-_WITHOUT_OPERATOR = "a GPU kernel with no operator around it"
+_WITHOUT_OPERATOR = "a kernel with no operator around it"
 _REPLAYED = "replayed by a graph, which records no shapes"
 
 
@@ -212,6 +213,7 @@ class TimelineCalls:
         self._levels = _DispatchLevels(self.tally, self._has_kernels, timeline.has_shapes)
         self._stopped: Event | None = None
         self._sums: dict[tuple[Context, int], list[int]] = {}
+        self._host_copy = lru_cache(maxsize=2**12)(self._add_host_copy)
         self._without_operator = lru_cache(maxsize=2**12)(self._add_kernel_call)
 
     def count(self, roots: Sequence[Event]) -> None:
@@ -283,6 +285,8 @@ class TimelineCalls:
         """`nanoseconds` is its time on the CPU, which counts only in a trace without kernels."""
         if self._has_kernels:
             nanoseconds = 0
+        if kernels and kernels[0].name.is_host_copy and all(kernel.name.is_host_copy for kernel in kernels):
+            call = self._host_copy(call, sum(kernel.copied_bytes for kernel in kernels))
         charge = self.tally.price(call)[0]
         communicates = charge.communicated_bytes > 0
         for kernel in kernels:
@@ -322,3 +326,16 @@ class TimelineCalls:
             return self.tally.index_of(Call(name.op, facts={"uncounted": reason}))
         is_within_device = "DtoD" in name.short  # Then its memory is both read and written.
         return self.tally.index_of(Call(name.op, facts={"declared": Cost(bytes=copied_bytes * (1 + is_within_device))}))
+
+    def _add_host_copy(self, call: int, copied_bytes: int) -> int:
+        """The device's memory sees one end of such a copy. An operator that may also compute stays as it is."""
+        charge, plain = self.tally.price(call)[0], self.tally.calls[call]
+        if (
+            charge.macs
+            or charge.other_flops
+            or charge.communicated_bytes
+            or (charge.uncounted and may_compute(plain.op))
+        ):
+            return call
+        facts = {"declared": Cost(bytes=copied_bytes or charge.bytes // 2), HOST_COPY: True}
+        return self.tally.index_of(replace(plain, facts=facts))

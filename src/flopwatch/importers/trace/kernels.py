@@ -59,13 +59,15 @@ class KernelName(NamedTuple):
     kind: str
     op: str
     """Its name in a row, where it has no operator."""
-    is_tf32: bool
+    is_tf32: bool = False
+    is_host_copy: bool = False
 
 
 def kernel_name(name: str, is_copy: bool) -> KernelName:
     name = _RETURN_TYPE.sub("", name[:2000]).replace("(anonymous namespace)::", "")
     if is_copy:
-        return KernelName(name[:_SHOWN_CHARACTERS], COPY, f"kernel::{_shortened(name)}", False)
+        is_host_copy = any(mark in name for mark in ("HtoD", "DtoH", "H2D", "D2H", "dma_request"))
+        return KernelName(name[:_SHOWN_CHARACTERS], COPY, f"kernel::{_shortened(name)}", False, is_host_copy)
     short = _shortened(_demangled(name) if name.startswith("_Z") else name)
     lower = name.lower()
     # Template arguments and parameters name all sorts of things, so they count only where the rest says nothing.

@@ -230,7 +230,9 @@ def _outcome(chosen: dict[int, ReadTrace], is_whole_job: bool, skipped: int = 0)
     calls = {rank: [call for call in trace.calls if not call.is_earlier][skipped:] for rank, trace in chosen.items()}
     waits = waits_by_rank(calls)
     rows = tuple(_row(rank, trace, calls[rank], waits[rank]) for rank, trace in chosen.items())
-    return _Outcome(waits, rows, *verdict(rows, {rank: trace.report for rank, trace in chosen.items()}, is_whole_job))
+    reports = {rank: trace.report for rank, trace in chosen.items()}
+    host_seconds = min(trace.host_seconds for trace in chosen.values())
+    return _Outcome(waits, rows, *verdict(rows, reports, host_seconds, is_whole_job))
 
 
 def _allowing_for_the_start(whole: _Outcome, chosen: dict[int, ReadTrace], is_whole_job: bool) -> _Outcome:

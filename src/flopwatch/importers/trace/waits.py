@@ -102,18 +102,20 @@ def _add(together: Sequence[CollectiveCall], waits: Sequence[Waits]) -> None:
         own.assumed += call.is_group_assumed or (not call.group and call.group_size != len(together))
 
 
-def verdict(rows: Sequence[RankRow], reports: Mapping[int, Report], is_whole_job: bool) -> tuple[int | None, str]:
+def verdict(
+    rows: Sequence[RankRow], reports: Mapping[int, Report], host_seconds: float, is_whole_job: bool
+) -> tuple[int | None, str]:
     """The straggler, and the sentences that say so.
 
     It is the rank that waited least. That holds across groups too: a rank that it delays in one has waited there.
+    `host_seconds` stands for the span where there is no device.
     """
     waited = {row.rank: row.waited for row in rows if row.waited is not None}
     if len(waited) < 2:
         return None, f"No straggler can be named: {_why_nothing_matched(rows)}."
     late, *others = sorted((row for row in rows if row.rank in waited), key=lambda row: waited[row.rank])
     least, usual = waited[late.rank], median(waited[row.rank] for row in others)
-    # Without a device there is no span, and these two come nearest to it.
-    span = median(row.span or max(reports[row.rank].seconds or 0.0, row.in_collectives) for row in (late, *others))
+    span = median(row.span or host_seconds for row in (late, *others))
     margin, noise = usual - least, _LEAST_MARGIN * span
     among = "" if is_whole_job else f" among these {len(waited):,} ranks"
     if len(waited) < len(rows):

@@ -40,6 +40,7 @@ class ReadTrace(NamedTuple):
     rank: int | None
     world_size: int | None
     calls: list[CollectiveCall]
+    host_seconds: float
 
 
 class _Ended(NamedTuple):
@@ -83,7 +84,7 @@ def _read(file: str, step: int | None, max_gb: float) -> ReadTrace | InputError:
         reader = TraceReader(file, step, max_gb, None, quiet=True)
     except InputError as error:
         return InputError(str(error))  # Without the traceback, whose frames hold the events.
-    return ReadTrace(file, reader.report, reader.rank, reader.world_size, reader.collective_calls)
+    return ReadTrace(file, reader.report, reader.rank, reader.world_size, reader.collective_calls, reader.host_seconds)
 
 
 def _in_workers(
@@ -93,7 +94,7 @@ def _in_workers(
     inbox: SimpleQueue[tuple[_Worker, Any]] = SimpleQueue()
     waiting = deque(files)
     busy: dict[_Worker, str] = {}
-    rules = [(entry.op, entry.arguments) for entry in table._USERS.values()]
+    rules = [(entry.op, entry.arguments) for entry in table.users_rules()]
 
     with ExitStack() as workers:
 
@@ -118,7 +119,7 @@ def _in_workers(
                 yield {}
                 continue
             if isinstance(message, Call):
-                worker.send(_priced(message))
+                worker.send(table.parts_or_reason(message))
             elif not isinstance(message, _Ended):
                 file = busy.pop(worker)
                 give_work(worker)
@@ -128,14 +129,6 @@ def _in_workers(
                 give_work(None)
                 cure = "The machine may be out of memory. Read this file alone."
                 yield {file: InputError(f"The process that read {file} was ended. {cure}")}
-
-
-def _priced(call: Call) -> list[Part] | str:
-    """What the user's rule says, or why it cannot."""
-    try:
-        return table._parts(call)
-    except Exception as error:
-        return str(error) if isinstance(error, CannotPriceError) else f"{table.RULE_RAISED} {error!r}"
 
 
 class _Worker:
