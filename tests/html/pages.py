@@ -70,7 +70,7 @@ def stream(name, events, device="0"):
 def device_time(unit=10**6):
     """Ten units of time. Compute has 0-2 and 8-10, communication 1-4, a copy 3-5, and nothing runs in 5-8."""
     kinds = {"gemm": "matmul", "softmax": "norm", "nccl_sum": "communication", "Memcpy HtoD": "copy"}
-    lanes = {"stream 7": [(0, 2, 0), (8, 1, 1), (9, 1, 0)], "stream 20": [(1, 3, 2)], "stream 9": [(3, 2, 3)]}
+    lanes = {"7": [(0, 2, 0), (8, 1, 1), (9, 1, 0)], "20": [(1, 3, 2)], "9": [(3, 2, 3)]}
     second = unit / 1e9
     return DeviceTime(
         span=10 * second,

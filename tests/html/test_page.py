@@ -214,7 +214,8 @@ def test_nothing_sticks_out_of_a_phone(open_page):
 def test_names_stay_text(open_page):
     odd = ["</script><b>", "=1+1", "<!--<script>", '"><b>', "{{7*7}}", "__proto__", "&amp;"]
     report = pages.flat(odd)
-    rows = tuple(row._replace(op=f"<b>{row.module}", inputs="<b>", uncounted="<b>") for row in report.rows)
+    rows = tuple(row._replace(op=f"<b>{row.module}", inputs="<b>") for row in report.rows)
+    rows = (rows[0]._replace(uncounted="<b>"), *rows[1:])
     run = Run(model="</title><b>", inputs="<b>", notes=("<b>",))
 
     page = open_page(html_page(replace(report, rows=rows, run=run, hardware=replace(pages.DEVICE, name="<b>"))))

@@ -109,8 +109,8 @@ def test_events_that_share_a_pixel_are_drawn_by_their_shares(show):
     # In every 100 ns, 8 of compute and then 20 of communication. A pixel holds about a hundred such periods.
     periods = range(0, 10**7, 100)
     streams = (
-        pages.stream("stream 7", [(start, 8, 0) for start in periods]),
-        pages.stream("stream 20", [(start + 8, 20, 2) for start in periods]),
+        pages.stream("7", [(start, 8, 0) for start in periods]),
+        pages.stream("20", [(start + 8, 20, 2) for start in periods]),
     )
 
     page = show(replace(pages.device_time(), streams=streams))
@@ -131,7 +131,7 @@ def test_overlapping_streams_agree_with_a_count_of_every_nanosecond(show):
     ]
     for start, length, kernel in (event for events in lanes for event in events):
         covered[kernel].update(range(start, start + length))
-    streams = tuple(pages.stream(f"stream {number}", events) for number, events in enumerate(lanes))
+    streams = tuple(pages.stream(f"{number}", events) for number, events in enumerate(lanes))
 
     page = show(replace(pages.device_time(unit=100), streams=streams))
 
@@ -152,12 +152,15 @@ def test_pointing_names_the_kernel_or_the_gap(show):
     assert point(page, "stream 7", 0.85) == ["softmax norm, on stream 7", "1.00 ms, from 8.0 ms"]
     assert point(page, "Device", 0.15) == ["gemm matmul, on stream 7", "2.00 ms, from 0 · beside nccl_sum"]
     assert point(page, "Device", 0.45) == ["Memcpy HtoD copy, on stream 9", "2.00 ms, from 3.0 ms"]
-    assert point(page, "Device", 0.6) == ["Idle loading data, during next_batch", "3.00 ms, from 5.0 ms"]
+    assert point(page, "Device", 0.6) == [
+        "Idle (loading data) while the host was in next_batch",
+        "3.00 ms, from 5.0 ms",
+    ]
     assert point(page, "stream 20", 0.6) == ["Idle on stream 20", "6.00 ms, from 4.0 ms"]
 
 
 def test_a_kernel_is_found_again_after_one_that_ran_inside_it(show):
-    streams = (pages.stream("stream 7", [(0, 10**7, 0), (2 * 10**6, 10**6, 1)]),)
+    streams = (pages.stream("7", [(0, 10**7, 0), (2 * 10**6, 10**6, 1)]),)
 
     page = show(replace(pages.device_time(), streams=streams))
 
@@ -249,7 +252,7 @@ def test_a_step_a_gap_or_a_kernel_can_be_jumped_to(show):
 
     page.select_option("[name=gap]", "3.00 ms: loading data")  # With half as much again around it: 4.25 to 8.75 ms.
     assert in_view(page) == "4.50 ms in view: 16.7% compute, 16.7% exposed copies, 66.7% idle."
-    assert "loading data, during next_batch" in page.inner_text("#timeline .readout")
+    assert "(loading data) while the host was in next_batch" in page.inner_text("#timeline .readout")
     assert page.input_value("[name=step]") == "Steps"
 
     page.mouse.dblclick(*spot(page, "stream 7", 0.95))  # softmax: 7.75 to 9.25 ms
@@ -265,13 +268,13 @@ def test_the_colours_follow_the_theme(show):
 
 
 def test_a_hundred_streams_on_two_devices_scroll_in_line_on_a_phone(show):
-    streams = [pages.stream(f"stream {n}", [(n * 10**4, 10**6 - n, 0)], device=f"GPU {n % 2}") for n in range(100)]
+    streams = [pages.stream(f"{n}", [(n * 10**4, 10**6 - n, 0)], device=str(n % 2)) for n in range(100)]
 
     page = show(replace(pages.device_time(), streams=tuple(streams)), viewport=PHONE)
-    last = canvas(page, "GPU 1, stream 99")
+    last = canvas(page, "stream 99, device 1")
     last.scroll_into_view_if_needed()
 
-    assert tenths(page, "GPU 1, stream 99") == [None, LIGHT[0], *[None] * 8]
+    assert tenths(page, "stream 99, device 1") == [None, LIGHT[0], *[None] * 8]
     assert page.locator(".timeline").bounding_box()["height"] < PHONE["height"] / 2
     assert last.bounding_box()["width"] == canvas(page, "All devices").bounding_box()["width"]
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
@@ -289,8 +292,8 @@ def test_names_stay_text(show):
 
     page = show(time, viewport=PHONE)
 
-    assert point(page, "<b>", 0.2)[0] == f"{odd} <b>, on <b>"
-    assert point(page, "Device", 0.7)[0] == f"Idle {odd}, during <b>"
+    assert point(page, "stream <b>", 0.2)[0] == f"{odd} <b>, on stream <b>"
+    assert point(page, "Device", 0.7)[0] == f"Idle ({odd}) while the host was in <b>"
     assert page.locator("b:not(.name)").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
 
@@ -299,7 +302,7 @@ def test_names_stay_text(show):
     "damage", [{"packed": "AAAA"}, {"events": 2}, {"packed": pages.stream("", [(0, 1, 9)]).packed}]
 )
 def test_damaged_events_get_a_message_and_leave_the_rest_of_the_page(open_page, damage):
-    time = replace(pages.device_time(), streams=(replace(pages.stream("stream 7", [(0, 1, 0)]), **damage),))
+    time = replace(pages.device_time(), streams=(replace(pages.stream("7", [(0, 1, 0)]), **damage),))
 
     page = open_page(html_page(replace(pages.timed(), device_time=time)))
 

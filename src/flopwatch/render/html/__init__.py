@@ -16,16 +16,19 @@ import jinja2
 from markupsafe import Markup
 
 from flopwatch.hardware.roofline import Limit, Roofline, combined
-from flopwatch.render import sections, summary, units
+from flopwatch.render import device_time, sections, summary, units
 from flopwatch.render.document import Section, as_text, printable
 from flopwatch.render.html.plots import BOUND_SERIES, memory_plot, roofline_plot
 from flopwatch.render.html.timeline import parts, timeline_data
 from flopwatch.render.totals import (
     TIME_COLUMNS,
     Totals,
+    has_no_counts,
+    is_trace,
     modules_are_timed,
     operators_are_timed,
     phase_totals,
+    shown_path,
     totals_table,
 )
 from flopwatch.render.tree import ModuleNode, fold_repeats, module_tree, walk
@@ -37,12 +40,18 @@ from flopwatch.version import __version__
 _PLACES = 6
 _HOLDERS = 6
 _OPERATORS = 15
+_GAPS = 6
+_KERNELS = 12
+_STEPS = 200
+_COLLECTIVES = 50
+_WIDEST_PATH = 110
 _MEASURES = ("Time", "FLOPs", "Parameters", "Bytes", "Memory")
 
 _TIMELINE_SCRIPTS = ("streams.js", "viewport.js", "timeline.js")
 
 _BOUNDS = ("overhead", "unknown", "communication", "memory", "compute")
-_TIMED = ("Time", "Achieved", "Lost")
+_COUNTED = ("FLOPs", "MACs", "Bytes", "Least", "FLOPs/B")
+_TIMED = ("Time", "Priced", "Achieved", "Lost")
 
 
 def render_page(
@@ -83,7 +92,7 @@ def _asset(name: str) -> str:
 def html_page(report: Report) -> str:
     """One file that needs no network. A section whose data the report lacks is left out."""
     tree = module_tree(report)
-    held = report.roofline() if report.hardware else None
+    held = report.roofline() if report.hardware and not has_no_counts(report) else None
     modules = ModuleData(report, tree, held)
     plots = {
         "roofline": held and roofline_plot(held),
@@ -99,14 +108,19 @@ def html_page(report: Report) -> str:
         "report.html",
         title=summary.title(report),
         data={**modules.data(), "plots": drawn, "timeline": timeline},
-        styles=["report.css", *(["timeline.css"] if report.device_time else [])],
+        styles=["report.css", *(["device.css"] if report.device_time else [])],
         scripts=["plot.js", "nodes.js", "icicle.js", "table.js", "report.js", *(_TIMELINE_SCRIPTS if timeline else ())],
         report=report,
         parts=report.device_time and parts(report.device_time),
+        device=device_time.overview(report),
+        steps=device_time.steps(report, _STEPS),
+        idle=device_time.idle(report, _GAPS),
+        kernels=device_time.kernels(report, _KERNELS),
         summary=summary,
+        whole=tree.totals,
         units=units,
         bound_series=BOUND_SERIES,
-        uncounted=sections.uncounted(report, top=len(report.rows)),
+        uncounted=sections.uncounted(report, top=None if has_no_counts(report) else len(report.rows)),
         phases=phase_table if len(phases) > 1 else None,
         phase_names=list(phases),
         limits=sections.roofline(report, top=0),
@@ -115,7 +129,7 @@ def html_page(report: Report) -> str:
         memory=sections.memory(report, tree, _HOLDERS),
         columns=modules.columns,
         operators=sections.operators(report, tree.totals, _OPERATORS),
-        collectives=sections.collectives(report),
+        collectives=sections.collectives(report, _COLLECTIVES),
     )
 
 
@@ -125,7 +139,12 @@ def _ranking(held: Roofline) -> list[dict[str, Any]]:
     lengths = [(place.limit.least_seconds, place.limit.lost_seconds or 0.0) for place in places]
     longest = max(map(sum, lengths), default=0)
     return [
-        {"place": place, "least": 100 * least / longest, "lost": 100 * lost / longest}
+        {
+            "place": place,
+            "path": shown_path(held.report, place.module, _WIDEST_PATH),
+            "least": 100 * least / longest,
+            "lost": 100 * lost / longest,
+        }
         for place, (least, lost) in zip(places, lengths, strict=True)
     ]
 
@@ -142,7 +161,9 @@ class _PageColumn:
     """Each distinct value, numbered. Repeated layers share most of theirs, which keeps the page small."""
 
     def number_of(self, totals: Totals, limit: Limit) -> int:
-        return self.cells.setdefault(self.read(totals, limit), len(self.cells))
+        value = self.read(totals, limit)
+        is_unknown = not value and totals.uncounted_calls and not totals.flops and self.label in _COUNTED
+        return self.cells.setdefault(None if is_unknown else value, len(self.cells))
 
     def cell(self, value: Any) -> list[Any]:
         """A size to sort by, the text, the share, and the exact count."""
@@ -161,8 +182,10 @@ class ModuleData:
         self._roofline = roofline
         self._operators_are_timed = operators_are_timed(report)
         self._names_phases = len({row.phase for row in report.rows}) > 1
-        columns = _columns(root.totals, roofline.total if roofline else None)
-        self.columns = [column for column in columns if modules_are_timed(report) or column.label not in _TIMED]
+        # A trace without stacks has hundreds of operators in its one module.
+        self._longest_first = report.device_time is not None
+        self._estimated = set(report.run.estimated)
+        self.columns = _columns(report, root.totals, roofline.total if roofline else Limit())
         self.tree = self._entries(root)
         merged = fold_repeats(root)
         self.merged_tree = self._entries(merged) if any(node.repeats > 1 for _, node in walk(merged)) else None
@@ -174,7 +197,7 @@ class ModuleData:
     def _entries(self, root: ModuleNode) -> list[list[Any]]:
         """[parent's index, kind, path, name, detail, cell numbers], parents first. Operators have no path."""
         nodes = [node for _, node in walk(root)]
-        operators = {node: [(rows, self._limit(rows)) for rows in _equal_calls(node.rows)] for node in nodes}
+        operators = {node: [(rows, self._limit(rows)) for rows in self._operators(node)] for node in nodes}
         limits: dict[ModuleNode, Limit] = {}
         for node in reversed(nodes):
             limits[node] = combined([*(limits[each] for each in node.children), *(each for _, each in operators[node])])
@@ -194,6 +217,12 @@ class ModuleData:
                 entries.append([index, "operator", None, *words, self._cells("operator", totals, limit)])
         return entries
 
+    def _operators(self, node: ModuleNode) -> list[list[Row]]:
+        groups = _equal_calls(node.rows)
+        if self._longest_first:
+            groups.sort(key=lambda rows: -sum(row.seconds or 0.0 for row in rows))
+        return groups
+
     def _limit(self, rows: Sequence[Row]) -> Limit:
         return self._roofline.limit(rows) if self._roofline else Limit()
 
@@ -209,6 +238,7 @@ class ModuleData:
             row.inputs,
             row.dtype if row.inputs else "",
             units.plural(calls, "call") if calls > 1 else "",
+            f"{summary.ESTIMATE} estimated FLOPs" if row.op in self._estimated and row.other_flops else "",
             "" if row.uncounted is None else f"uncounted: {row.uncounted}",
         ]
         return " · ".join(filter(None, words))
@@ -232,28 +262,54 @@ def _equal_calls(rows: Sequence[Row]) -> list[list[Row]]:
     return sorted(groups.values(), key=lambda group: (PHASES.index(group[0].phase), group[0].op == OVERHEAD))
 
 
-def _columns(totals: Totals, limit: Limit | None) -> list[_PageColumn]:
+def _columns(report: Report, totals: Totals, limit: Limit) -> list[_PageColumn]:
     """Those that this report has figures for."""
+    time = "Measured time" if report.device_time is None else "Kernel time, added up over the streams"
     columns = [
-        _PageColumn("Time", "Measured time", lambda t, _: t.seconds, units.seconds),
+        _PageColumn("Time", time, lambda t, _: t.seconds, units.seconds),
+        _PageColumn("Priced", "Time without uncounted calls and collectives", lambda t, _: _priced(t), units.seconds),
         _PageColumn("FLOPs", "2 x MACs, plus all other arithmetic", lambda t, _: t.flops, units.flops),
         _PageColumn("MACs", "Multiply-adds of matmuls, convolutions and attention", lambda t, _: t.macs, units.macs),
         _PageColumn("Parameters", "A tied weight counts at its first owner", lambda t, _: t.params, units.count),
         _PageColumn("Bytes", "The least memory traffic", lambda t, _: t.bytes, units.size),
         _PageColumn("Sent", "The payload of collectives", lambda t, _: t.communicated_bytes, units.size),
         _PageColumn("Memory", "Live tensors at the peak", lambda t, _: t.held_bytes, units.size),
-        _PageColumn(
-            "Achieved", "FLOPs over time", lambda t, _: units.ratio(t.flops, t.seconds), units.flop_rate, False
-        ),
+        _PageColumn("Achieved", "FLOPs over the time of priced work", lambda t, _: t.flop_rate, units.flop_rate, False),
         _PageColumn("Least", "The least time possible: a lower bound", lambda _, at: at.least_seconds, units.seconds),
-        _PageColumn("Lost", "Time beyond the least", lambda _, at: at.lost_seconds, units.seconds),
+        _PageColumn("Lost", "The time of priced work beyond the least", lambda _, at: _lost(at), units.seconds),
         _PageColumn("FLOPs/B", "Arithmetic intensity", lambda _, at: at.intensity, units.number, False),
-        _PageColumn("Bound", "The limit behind most of the least time", lambda _, at: _bound(at), str, False),
+        _PageColumn(
+            "Bound",
+            "The limit behind most of the least time, unless most time has none",
+            lambda _, at: _bound(at),
+            str,
+            False,
+        ),
     ]
     for column in columns:
-        column.whole = column.read(totals, limit or Limit())
-    return [column for column in columns if column.whole or column.label in ("Parameters", "FLOPs")]
+        column.whole = column.read(totals, limit)
+    always = ("FLOPs",) if is_trace(report) else ("FLOPs", "Parameters")
+    hidden = set() if modules_are_timed(report) else set(_TIMED)
+    if has_no_counts(report):
+        hidden.update(_COUNTED, ["Priced"])
+    if not totals.unrated_seconds:
+        hidden.add("Priced")
+    return [each for each in columns if (each.whole or each.label in always) and each.label not in hidden]
+
+
+def _priced(totals: Totals) -> float | None:
+    """Times add up with errors of rounding, which are not priced work."""
+    return totals.seconds and round(totals.seconds - totals.unrated_seconds, 12)
+
+
+def _lost(limit: Limit) -> float | None:
+    """Nothing is known of it where all the time is unpriced or communication."""
+    return None if limit.seconds and not limit.priced_seconds else limit.lost_seconds
 
 
 def _bound(limit: Limit) -> str | None:
+    """The limit of a little priced work does not explain a time that went elsewhere."""
+    elsewhere, bound = max((limit.unpriced_seconds, "unknown"), (limit.communication_seconds, "communication"))
+    if elsewhere > (limit.priced_seconds or 0.0):
+        return bound
     return limit.bound if limit.flops or limit.bytes or limit.uncounted_calls or limit.seconds else None

@@ -15,7 +15,7 @@ from flopwatch.hardware.roofline import Limit, Place, Roofline, row_peak_name
 from flopwatch.render import units
 from flopwatch.render.document import printable
 from flopwatch.report.call import PHASES
-from flopwatch.report.records import Memory
+from flopwatch.report.records import OVERHEAD, Memory
 
 _MOST_TICKS = 9
 
@@ -84,7 +84,9 @@ def roofline_plot(roofline: Roofline) -> Plot | None:
     is_timed = roofline.total.seconds is not None
 
     def duration(limit: Limit) -> float:
-        return (limit.seconds or 0.0) if is_timed else 0.0 if limit.bound == "unknown" else limit.least_seconds
+        if is_timed:
+            return limit.priced_seconds or 0.0
+        return 0.0 if limit.bound == "unknown" else limit.least_seconds
 
     places = [place for place in roofline.merged_places() if place.limit.intensity and duration(place.limit)]
     places.sort(key=lambda place: duration(place.limit), reverse=True)
@@ -106,6 +108,7 @@ def roofline_plot(roofline: Roofline) -> Plot | None:
         lines.append(Line([(peak / bandwidth, peak), (x.high, peak)], _GREY, label, dashed=True))
 
     shown = "" if drawn == places else f" These are the longest {len(drawn)} of {len(places):,}."
+    left_out = _left_out(roofline, places[len(drawn) :])
     used = {dot.series for dot in dots}
     return Plot(
         x=x,
@@ -114,8 +117,29 @@ def roofline_plot(roofline: Roofline) -> Plot | None:
         dots=dots,
         legend=[(bound_words(bound), series) for bound, series in BOUND_SERIES.items() if series in used],
         hint=f"A dot is an operator in one module and phase, and its area is its {'' if is_timed else 'least '}time."
-        f"{shown} Point at one, or step through them with the left and right keys.",
+        f"{shown}{left_out} Point at one, or step through them with the left and right keys.",
     )
+
+
+def _left_out(roofline: Roofline, too_short: Sequence[Place]) -> str:
+    """A sentence on the measured time that has no dot, or else on the calls that have none."""
+    total = roofline.total
+    if not total.seconds:
+        return f" Not drawn: {units.plural(total.uncounted_calls, 'uncounted call')}." if total.uncounted_calls else ""
+    no_flops = [place for place in roofline.merged_places() if not place.limit.intensity]
+    parts = {
+        "unpriced work": total.unpriced_seconds,
+        "communication": total.communication_seconds,
+        "work without FLOPs": _priced_seconds(place for place in no_flops if place.op != OVERHEAD),
+        "overhead": _priced_seconds(place for place in no_flops if place.op == OVERHEAD),
+        "shorter places": _priced_seconds(too_short),
+    }
+    said = [f"{name} ({units.share(seconds, total.seconds)})" for name, seconds in parts.items() if seconds]
+    return f" Not drawn, by share of the {units.seconds(total.seconds)} measured: {', '.join(said)}." if said else ""
+
+
+def _priced_seconds(places: Iterable[Place]) -> float:
+    return sum(place.limit.priced_seconds or 0.0 for place in places)
 
 
 def memory_plot(memory: Memory) -> Plot | None:
@@ -166,7 +190,7 @@ def _dot(place: Place, duration: float, longest: float) -> Dot:
     rate = limit.flops / duration
     words = [bound_words(limit.bound), f"{units.number(limit.intensity or 0)} FLOPs per byte", units.flop_rate(rate)]
     if limit.seconds is not None:
-        words.append(f"took {units.seconds(limit.seconds)}")
+        words.append(f"took {units.seconds(duration)}")
     words.append(f"needs at least {units.seconds(limit.least_seconds)}")
     name = printable(" ".join(filter(None, [place.module, place.op, place.phase])))
     radius = round(max(12 * math.sqrt(duration / longest), 3), 1)

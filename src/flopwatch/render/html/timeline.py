@@ -44,7 +44,7 @@ def timeline_data(time: DeviceTime) -> dict[str, Any] | None:
         ],
         "streams": [
             {
-                "name": printable(f"{stream.device}, {stream.name}" if has_devices else stream.name),
+                "name": printable(f"stream {stream.name}" + (f", device {stream.device}" if has_devices else "")),
                 "events": stream.events,
                 "packed": stream.packed,
             }

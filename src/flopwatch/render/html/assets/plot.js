@@ -20,6 +20,8 @@ class Plot {
     host.append(element("ul", { class: "legend" }, ...keys), this.svg, this.readout);
 
     for (const type of ["pointermove", "pointerdown"]) this.svg.addEventListener(type, (event) => this.point(event));
+    // The hint says what the plot leaves out, so it comes back. A finger leaves whenever it is lifted.
+    this.svg.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && this.chooseNone());
     this.svg.addEventListener("keydown", (event) => this.step(event));
     onWidthChange(host, () => this.draw());
     this.draw();
@@ -88,6 +90,12 @@ class Plot {
     if (!direction || !this.dots.length) return;
     event.preventDefault();
     this.choose(Math.min(Math.max(this.chosen + direction, 0), this.dots.length - 1));
+  }
+
+  chooseNone() {
+    this.dots[this.chosen]?.classList.remove("chosen");
+    this.chosen = -1;
+    this.readout.replaceChildren(this.plot.hint);
   }
 
   choose(index) {

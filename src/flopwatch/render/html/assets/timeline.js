@@ -9,11 +9,11 @@ function unitFor(time) {
   return TIME_UNITS.find(([, size]) => time < 999.5 * size) ?? TIME_UNITS.at(-1);
 }
 
-// A length, as units.py writes it.
+// A length, as units.py writes it. Going by way of seconds makes it round alike.
 function lengthText(length) {
   const [unit, size] = unitFor(length);
-  const digits = length / size < 99.95 ? { minimumSignificantDigits: 3, maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 };
-  return `${(length / size).toLocaleString("en", digits)} ${unit}`;
+  const value = length / 1e9 / (size / 1e9);
+  return `${value < 99.95 ? value.toPrecision(3) : Math.round(value).toLocaleString("en")} ${unit}`;
 }
 
 // A moment, with the decimals that tell it from one `step` later.
@@ -117,7 +117,7 @@ class Timeline {
     }
     const middle = (found.start + found.end) / 2;
     const gap = lane === this.device && this.data.gaps.find(({ start, end }) => start <= middle && middle < end);
-    const cause = gap && [gap.cause, gap.during && `during ${gap.during}`].filter(Boolean).join(", ");
+    const cause = gap && [`(${gap.cause})`, gap.during && `while the host was in ${gap.during}`].filter(Boolean).join(" ");
     this.say("Idle", cause || (lane === this.device ? "" : `on ${lane.name}`), this.when(found), remark);
   }
 
@@ -201,7 +201,8 @@ class Timeline {
       pen.fillRect(left, height - 2, right - left, 2);
       if (right - left < NARROWEST_KERNEL) continue;
       for (const x of [left, right - 1]) pen.fillRect(x, height - 7, 1, 7);
-      if (pen.measureText(name).width + 8 < right - left) pen.fillText(name, Math.max(left, 0) + 4, height / 2 - 1);
+      const label = [name, name.split(" ").at(-1)].find((each) => pen.measureText(each).width + 6 < right - left);
+      if (label) pen.fillText(label, Math.max(left, 0) + 4, height / 2 - 1);
     }
   }
 
