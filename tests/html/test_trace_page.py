@@ -88,7 +88,10 @@ def test_a_module_whose_time_is_mostly_unpriced_has_no_known_bound(open_page):
 
 def test_the_roofline_says_what_it_does_not_draw(open_page):
     page = open_page(html_page(traced()))
-    left_out = "10.0 ms measured: unpriced work (40.0%), communication (20.0%), work without FLOPs (10.0%)."
+    left_out = (
+        "10.0 ms measured: unpriced work (40.0%), communication or copies with the host (20.0%), "
+        "work without FLOPs (10.0%)."
+    )
     assert left_out in page.inner_text("#roofline .readout")
 
     page.hover("#roofline .dot")

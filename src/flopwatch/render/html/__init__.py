@@ -267,7 +267,7 @@ def _columns(report: Report, totals: Totals, limit: Limit) -> list[_PageColumn]:
     time = "Measured time" if report.device_time is None else "Kernel time, added up over the streams"
     columns = [
         _PageColumn("Time", time, lambda t, _: t.seconds, units.seconds),
-        _PageColumn("Priced", "Time without uncounted calls and collectives", lambda t, _: _priced(t), units.seconds),
+        _PageColumn("Priced", "Time without uncounted calls and transfers", lambda t, _: _priced(t), units.seconds),
         _PageColumn("FLOPs", "2 x MACs, plus all other arithmetic", lambda t, _: t.flops, units.flops),
         _PageColumn("MACs", "Multiply-adds of matmuls, convolutions and attention", lambda t, _: t.macs, units.macs),
         _PageColumn("Parameters", "A tied weight counts at its first owner", lambda t, _: t.params, units.count),
@@ -303,7 +303,7 @@ def _priced(totals: Totals) -> float | None:
 
 
 def _lost(limit: Limit) -> float | None:
-    """Nothing is known of it where all the time is unpriced or communication."""
+    """Nothing is known of it where all the time is unpriced or in transfers."""
     return None if limit.seconds and not limit.priced_seconds else limit.lost_seconds
 
 

@@ -129,7 +129,7 @@ def _left_out(roofline: Roofline, too_short: Sequence[Place]) -> str:
     no_flops = [place for place in roofline.merged_places() if not place.limit.intensity]
     parts = {
         "unpriced work": total.unpriced_seconds,
-        "communication": total.communication_seconds,
+        "communication or copies with the host": total.communication_seconds,
         "work without FLOPs": _priced_seconds(place for place in no_flops if place.op != OVERHEAD),
         "overhead": _priced_seconds(place for place in no_flops if place.op == OVERHEAD),
         "shorter places": _priced_seconds(too_short),
