@@ -190,7 +190,7 @@ class Roofline:
         """FLOPs by dtype, for the dtypes whose peak on this device is not known."""
         flops: dict[str, int] = defaultdict(int)
         for row in self.report.rows:
-            flops[row.dtype or "work without a dtype"] += row_limit(row, self.report.run, self.hardware).unrated_flops
+            flops[row.dtype or "work without a dtype"] += self._row_limit(row).unrated_flops
         return {dtype: count for dtype, count in flops.items() if count}
 
     @property
@@ -223,7 +223,7 @@ class Roofline:
 
     def limit(self, rows: Iterable[Row]) -> Limit:
         """Any rows of the report, taken together."""
-        limits = ((row, row_limit(row, self.report.run, self.hardware)) for row in rows)
+        limits = ((row, self._row_limit(row)) for row in rows)
         if not self._beaten or not _is_measured_for(self.hardware, self.report):
             return combined(limit for _, limit in limits)
         return combined(_shortened(limit, self._beaten.get(_timed_part(row, self._holders))) for row, limit in limits)
@@ -256,6 +256,15 @@ class Roofline:
         device = f"{self.hardware.name} ({self.hardware.origin})"
         return f"<Roofline on {device}: at least {self.least_seconds:.3g} s{lost}, bound: {self.bound}>"
 
+    def _row_limit(self, row: Row) -> Limit:
+        known, limit = self._row_limits.get(id(row), (None, None))
+        return limit if limit and known is row else row_limit(row, self.report.run, self.hardware)
+
+    @cached_property
+    def _row_limits(self) -> dict[int, tuple[Row, Limit]]:
+        """Each is needed several times. Rows are slow to hash."""
+        return {id(row): (row, row_limit(row, self.report.run, self.hardware)) for row in self.report.rows}
+
     @cached_property
     def _holders(self) -> _Holders:
         return _holders_of(self.report)
@@ -264,7 +273,7 @@ class Roofline:
     def _beaten(self) -> dict[_TimedPart, Limit]:
         """The parts that took less than the device's figures allow."""
         limits = {
-            part: combined(row_limit(row, self.report.run, self.hardware) for row in rows)
+            part: combined(self._row_limit(row) for row in rows)
             for part, rows in _timed_parts(self.report).items()
         }
         # In a device's trace, an operator that took no time ran on the host.

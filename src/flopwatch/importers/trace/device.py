@@ -116,9 +116,9 @@ def _longest(gaps: Sequence[_Gap], host: HostActivity, origin: int) -> tuple[Gap
             start=(gap[0] - origin) / 1e9,
             seconds=(gap[1] - gap[0]) / 1e9,
             cause=_causes([gap], host).most_common(1)[0][0],
-            during=during,
+            during=host.innermost(*gap),
         )
-        for gap, during in zip(longest, host.innermost(longest), strict=True)
+        for gap in longest
     )
 
 

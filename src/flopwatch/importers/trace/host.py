@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import chain
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from flopwatch.importers.trace.kernels import Kernel
@@ -47,7 +47,7 @@ class HostActivity:
     def __init__(self) -> None:
         self._activities: dict[object, list[Stretch]] = defaultdict(list)
         self._frames: dict[object, list[Stretch]] = defaultdict(list)
-        self._operators: dict[object, Sequence[Event]] = {}
+        self._outermost: dict[object, Sequence[Event]] = {}
         self._ordered: dict[object, tuple[list[int], list[Stretch]]] = {}
 
     def add_activity(self, thread: object, start: int, end: int, cause: str) -> None:
@@ -56,8 +56,8 @@ class HostActivity:
     def add_frame(self, thread: object, start: int, end: int, name: str) -> None:
         self._frames[thread].append((start, end, sys.intern(name)))
 
-    def add_operators(self, thread: object, events: Sequence[Event]) -> None:
-        self._operators[thread] = events
+    def add_outermost(self, thread: object, events: Sequence[Event]) -> None:
+        self._outermost[thread] = events
 
     def causes_of(self, start: int, end: int, next_kernel: Kernel) -> Iterator[tuple[str, int]]:
         """The parts of a gap, in nanoseconds."""
@@ -83,21 +83,18 @@ class HostActivity:
         is_long = rest >= causes.LONGEST_LAUNCH * 1e9
         yield causes.AFTER_SYNC if follows_sync else causes.HOST_WORK if is_long else causes.LAUNCHING, rest
 
-    def innermost(self, gaps: Sequence[tuple[int, int, Kernel]]) -> list[str]:
-        """For each gap, the name of the shortest event that covers most of it."""
-        least = min((end - start for start, end, _ in gaps), default=0) // 2
-        long_events: dict[object, list[Stretch]] = {}
-        names = []
-        for start, end, kernel in gaps:
-            thread = kernel.launch and kernel.launch.thread
-            if thread not in long_events:
-                events = (each for each in self._operators.get(thread, ()) if each.end - each.start > least)
-                named = ((each.start, each.end, each.label.name) for each in events if each.label.name != "(launch)")
-                long_events[thread] = list(chain(named, self._frames.get(thread, ())))
-            half = (end - start) / 2
-            covering = (each for each in long_events[thread] if min(each[1], end) - max(each[0], start) > half)
-            names.append(min(covering, key=lambda each: each[1] - each[0], default=(0, 0, ""))[2])
-        return names
+    def innermost(self, start: int, end: int, next_kernel: Kernel) -> str:
+        """The name of the shortest event that covers most of a gap. Such an event holds the gap's middle."""
+        thread, middle = next_kernel.launch and next_kernel.launch.thread, (start + end) // 2
+        around = [frame for frame in self._frames.get(thread, ()) if frame[0] <= middle <= frame[1]]
+        # Each level is in the order of its starts, so only the last event that began before the middle can hold it.
+        events = self._outermost.get(thread, ())
+        while (index := bisect_right(events, middle, key=attrgetter("start"))) and events[index - 1].end >= middle:
+            event = events[index - 1]
+            around += [(event.start, event.end, event.label.name)] if event.label.name else []
+            events = event.children
+        covering = [each for each in around if 2 * (min(each[1], end) - max(each[0], start)) > end - start]
+        return min(covering, key=lambda each: each[1] - each[0], default=(0, 0, ""))[2]
 
     def _order(self, thread: object) -> tuple[list[int], list[Stretch]]:
         """A thread's activities with none inside another, and their ends."""

@@ -64,7 +64,7 @@ class Label:
     """Its index in the tally, once that is known not to depend on the events inside it."""
 
 
-_LAUNCH = Label("(launch)")
+_LAUNCH = Label("")
 
 
 class Event(Struct, gc=False, eq=False):
@@ -152,8 +152,8 @@ class Timeline:
         """The outermost events of all threads, by their start. Call it once, after the last `add`."""
         roots = self._join()
         for thread, events in self._threads.items():
-            self.host.add_operators(thread, events)
-            roots += _nested(events)
+            self.host.add_outermost(thread, outermost := _nested(events))
+            roots += outermost
         roots.sort(key=attrgetter("start"))
         return roots
 
