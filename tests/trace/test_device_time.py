@@ -372,3 +372,12 @@ def test_a_copy_from_the_host_is_not_held_against_the_devices_memory(tmp_path):
         ("aten::copy_", 4000, 3e-6),
     ]
     assert report.roofline().lost_seconds == pytest.approx(3e-6, rel=0.01)
+
+
+def test_a_kernel_that_stays_queued_casts_doubt_on_the_idle_time(tmp_path):
+    events = [*launched("gemm", 2, 10, 90, 1), *launched("gemm", 8, 9000, 1010, 2)]
+
+    report = fw.read_trace(write(tmp_path, events))
+
+    assert report.device_time.idle_by_cause == {"far ahead": pytest.approx(8900e-6)}
+    assert "89.0% idle or unrecorded" in str(report) and "work that the trace lacks" in flat(report)

@@ -273,8 +273,7 @@ class Roofline:
     def _beaten(self) -> dict[_TimedPart, Limit]:
         """The parts that took less than the device's figures allow."""
         limits = {
-            part: combined(self._row_limit(row) for row in rows)
-            for part, rows in _timed_parts(self.report).items()
+            part: combined(self._row_limit(row) for row in rows) for part, rows in _timed_parts(self.report).items()
         }
         # In a device's trace, an operator that took no time ran on the host.
         least_time = -1.0 if self.report.device_time is None else 0.0
@@ -288,7 +287,7 @@ class Roofline:
         causes = "That happens when data stays in a cache, a kernel fuses or skips work, or a peak is too low."
         if _is_measured_for(self.hardware, self.report):
             return f"The run beat the measured peaks at {where}. There the least time is the time taken. {causes}"
-        return f"The run beat the bound at {where}. {causes}"
+        return f"The run beat the bound at {where}. {causes} It makes up for no time lost elsewhere."
 
     @cached_property
     def _places(self) -> list[Place]:

@@ -30,6 +30,7 @@ _MEANINGS = {
     causes.COPYING: "in a call that starts a copy",
     causes.ALLOCATING: "in the driver's malloc or free",
     causes.QUEUED: "the next kernel was already queued",
+    causes.LONG_QUEUED: "the device may have run work that the trace lacks",
     causes.NOT_RECORDED: "the trace lacks the next kernel's launch",
 }
 
@@ -56,11 +57,24 @@ def overview(report: Report) -> Section | None:
         if seconds or remark or "Exposed" not in name
     ]
     table = Table(("Part", "Time", "Share", "Meaning"), rows, text_columns=(0, 3))
-    return Section(f"Device time: {_verdict(time)}", [[Fact("Unpriced", _unpriced(time))], table])
+    facts = [Fact("Unpriced", _unpriced(time))]
+    if doubtful := _doubtful_idle(time):
+        doubt = (
+            f"For {units.seconds(doubtful)} of the idle time, a queued kernel did not start. The device may have been "
+            "busy with work that the trace lacks: from before the recording, or of another process."
+        )
+        facts.append(Fact("Doubtful", doubt))
+    return Section(f"Device time: {_verdict(time)}", [facts, table])
+
+
+def _doubtful_idle(time: DeviceTime) -> float:
+    seconds = time.idle_by_cause.get(causes.LONG_QUEUED, 0.0)
+    return seconds if seconds >= _NOTABLE * time.idle and seconds >= 0.01 * time.span else 0.0
 
 
 def _verdict(time: DeviceTime) -> str:
-    losses = {"idle": time.idle, "in exposed communication": time.exposed_communication}
+    idle = "idle or unrecorded" if _doubtful_idle(time) else "idle"
+    losses = {idle: time.idle, "in exposed communication": time.exposed_communication}
     ranked = sorted(losses.items(), key=lambda item: -item[1])
     said = [f"{units.share(part, time.span)} {name}" for name, part in ranked if part >= _NOTABLE * time.span > 0]
     return f"{units.seconds(time.span)}, {', '.join(said) or f'{units.share(time.busy, time.span)} busy'}"
@@ -85,8 +99,8 @@ def _unpriced(time: DeviceTime) -> str:
         text += " FLOPs, rates and time lost cover only the rest."
     if time.launched_earlier:
         text += (
-            f" Kernels that were launched before the recording began ran for {units.seconds(time.launched_earlier)}, "
-            "and have no operator: they are in the device's times, and in no module or phase."
+            " What was launched before the recording began has no operator, so it is in no module or phase: "
+            f"{units.seconds(time.launched_earlier)} of the busy time{', with communication' * bool(time.communication)}."
         )
     return text
 

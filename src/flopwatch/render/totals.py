@@ -111,11 +111,11 @@ def phase_totals(report: Report) -> dict[str, Totals]:
 _COLUMNS: dict[str, Callable[[Totals, Totals], Cell]] = {
     "Calls": lambda part, _: f"{part.calls:,}",
     "Params": lambda part, _: "tied" if part.tied_params and not part.params else amount(part.params, units.count),
-    "MACs": lambda part, _: amount(part.macs, units.macs),
+    "MACs": lambda part, _: _count(part, part.macs, units.macs),
     "Exact MACs": lambda part, _: f"{part.macs:,}",
     "FLOPs": lambda part, _: flops_cell(part),
     "% FLOPs": lambda part, whole: share(part.flops, whole.flops),
-    "Bytes": lambda part, _: amount(part.bytes, units.size),
+    "Bytes": lambda part, _: _count(part, part.bytes, units.size),
     "Time": lambda part, _: units.seconds(part.seconds),
     "% time": lambda part, whole: share(part.seconds, whole.seconds),
     "Achieved": lambda part, _: units.flop_rate(part.flop_rate),
@@ -169,6 +169,11 @@ def modules_are_timed(report: Report) -> bool:
 
 def operators_are_timed(report: Report) -> bool:
     return report.timing is not None and report.timing.breakdown == "operator"
+
+
+def _count(part: Totals, value: int, unit: Callable[[int], str]) -> Cell:
+    is_unknown = part.uncounted_calls and not part.flops and not value
+    return Text(units.NOT_MEASURED, "faint") if is_unknown else amount(value, unit)
 
 
 def flops_cell(part: Totals) -> Cell:

@@ -66,7 +66,8 @@ class HostActivity:
             yield causes.NOT_RECORDED, end - start
             return
         if launch.end < end:
-            yield causes.QUEUED, end - max(launch.end, start)
+            queued = end - max(launch.end, start)
+            yield causes.QUEUED if queued < causes.LONGEST_LAUNCH * 1e9 else causes.LONG_QUEUED, queued
             end = launch.end
         if end <= start:
             return
