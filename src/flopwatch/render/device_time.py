@@ -98,9 +98,10 @@ def _unpriced(time: DeviceTime) -> str:
     if time.priced_share:
         text += " FLOPs, rates and time lost cover only the rest."
     if time.launched_earlier:
+        also = ", with communication" if time.communication else ""
         text += (
             " What was launched before the recording began has no operator, so it is in no module or phase: "
-            f"{units.seconds(time.launched_earlier)} of the busy time{', with communication' * bool(time.communication)}."
+            f"{units.seconds(time.launched_earlier)} of the busy time{also}."
         )
     return text
 
