@@ -76,7 +76,7 @@ def test_the_devices_time_comes_first_and_rates_are_over_priced_work(tmp_path):
 
     lines = str(report).splitlines()
     assert lines[1] == "Device time: 200 us, 45.0% idle, 15.0% in exposed communication"
-    assert lines[2].startswith("Unpriced  30.0% of the compute time (15.0 us).")
+    assert lines[2].startswith("Unpriced  30.0% of the compute time: 15.0 us of 50.0 us.")
     assert max(map(len, lines)) <= 80
     # 2 GFLOPs in the 40 us of the product and the 10 us of the memset.
     assert "40.0 TFLOP/s over priced work" in flat(report)
@@ -166,6 +166,12 @@ GAPS = {
         500,
         "loading data",
         {"loading data": 390, "launching": 7},
+    ),
+    "a first use": (
+        [span("cuda_runtime", "hipLaunchKernel", 150, 8000)],
+        9000,
+        "in a slow launch",
+        {"in a slow launch": 8000, "launching": 897},
     ),
     "malloc": ([span("cuda_runtime", "cudaMalloc", 150, 340)], 500, "allocating", {"allocating": 340, "launching": 57}),
 }
@@ -304,6 +310,11 @@ KERNELS = {
     "void vllm::rotary_embedding_kernel<float, true>(long const*)": ("elementwise", "vllm::rotary_embedding_kernel"),
     "void vllm::cross_device_reduce_1stage<float, 8>(RankData*)": ("communication", "vllm::cross_device_reduce_1stage"),
     "triton_red_fused_addmm_native_layer_norm_3": ("fused reduction", None),
+    "void flashinfer::trtllm_allreduce_fusion::kernel(P)": (
+        "compute or communication",
+        "flashinfer::trtllm_allreduce_fusion::kernel",
+    ),
+    "triton_poi_fused_all_reduce_0": ("fused elementwise", None),
     "my_own": ("other", None),
 }
 
@@ -379,5 +390,44 @@ def test_a_kernel_that_stays_queued_casts_doubt_on_the_idle_time(tmp_path):
 
     report = fw.read_trace(write(tmp_path, events))
 
-    assert report.device_time.idle_by_cause == {"far ahead": pytest.approx(8900e-6)}
+    assert report.device_time.idle_by_cause == {"far ahead of the device": pytest.approx(8900e-6)}
     assert "89.0% idle or unrecorded" in str(report) and "work that the trace lacks" in flat(report)
+
+
+def module(name, start, duration):
+    return span("python_function", f"nn.Module: {name}", start, duration)
+
+
+NOTES = {
+    "a kernel without a time": ([{**launched("gemm", 0, 0, 0, 8)[0], "ts": 0}], "1 kernel whose time was not recorded"),
+    "another clock": (launched("gemm", 3055, 55, 1, 8), "start up to 3.00 ms before their launches"),
+    "a shared module": (
+        [module("A_0", 20, 9), module("Rotary_0", 21, 5), module("A_1", 30, 9), module("Rotary_0", 31, 5)],
+        "under the first of them: Rotary.",
+    ),
+    "fused communication": (launched("deep_ep::dispatch", 20, 52, 4, 8), "4.00 us of the compute time is in kernels"),
+}
+
+
+@pytest.mark.parametrize("name", NOTES)
+def test_what_affects_a_figure_is_said(name, tmp_path):
+    plain, (more, note) = [*one_product(), *launched("gemm", 2, 50, 9, 7, id=1)], NOTES[name]
+
+    assert note not in flat(fw.read_trace(write(tmp_path, plain)))
+    report = fw.read_trace(write(tmp_path, plain + more))
+
+    assert note in flat(report)
+    assert microseconds(report.device_time, "span") == [9]
+
+
+def test_a_step_without_work_is_not_counted_among_the_steps(tmp_path):
+    path = write(tmp_path, [*two_steps(), span("user_annotation", "ProfilerStep#3", 400, 5)])
+
+    assert "all 2 steps, ProfilerStep#1 to #2." in flat(fw.read_trace(path))
+    assert "ProfilerStep#3 alone, which holds no work" in flat(fw.read_trace(path, step=3))
+
+
+def test_a_cpus_trace_says_how_long_it_loaded_data(tmp_path):
+    text = flat(fw.read_trace(write(tmp_path, [span("user_annotation", LOADER, -990, 980), *one_product()])))
+
+    assert "Loading data took 980 us" in text and "the trace spans 1.00 ms" in text

@@ -34,6 +34,7 @@ READABLE = {
     "blank lines": f"\r\n  {TEXT}\r\n\r\n".encode(),
     "invalid bytes in a name": TEXT.encode().replace(b"python", b"pyth\xff\xfen"),
     "brackets in a name": TEXT.replace("python", '\\"' + "[" * 500 + "\\\\").encode(),
+    "whole numbers with a point": TEXT.replace("[3, 4]", "[3.0, 4.0]").encode(),
     "a long integer": TEXT.replace("211", "9" * 9000).encode(),
     "a bandwidth of inf": TEXT.replace('"cbid": 211', '"GB/s": inf, "blocks": -nan').encode(),
     "a Windows path": TEXT.replace("python", "torch\\cuda\\__init__.py").encode(),
@@ -133,7 +134,7 @@ def test_the_size_limit_holds_after_decompression(tmp_path, capsys):
     assert main(["trace", str(path), "--max-gb", "0.003"]) == 0
 
 
-@pytest.mark.parametrize("shape", [[-3, 4], ["3", 4], [10**30, 4], 7, None])
+@pytest.mark.parametrize("shape", [[-3, 4], ["three", 4], [3.5, 4], [10**30, 4], 7, None])
 def test_an_invalid_shape_is_uncounted(shape, tmp_path):
     (event,) = one_product()
     event["args"]["Input Dims"][0] = shape

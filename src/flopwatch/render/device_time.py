@@ -29,6 +29,7 @@ _MEANINGS = {
     causes.AFTER_SYNC: "from such a call to the next launch",
     causes.COPYING: "in a call that starts a copy",
     causes.ALLOCATING: "in the driver's malloc or free",
+    causes.SLOW_LAUNCH: "as when a kernel is first used; warm up before recording",
     causes.QUEUED: "the next kernel was already queued",
     causes.LONG_QUEUED: "the device may have run work that the trace lacks",
     causes.NOT_RECORDED: "the trace lacks the next kernel's launch",
@@ -64,6 +65,9 @@ def overview(report: Report) -> Section | None:
             "busy with work that the trace lacks: from before the recording, or of another process."
         )
         facts.append(Fact("Doubtful", doubt))
+    if mixed := sum(each.seconds for each in time.kernels if each.kind == causes.OTHER_COMMUNICATION):
+        said = f"{units.seconds(mixed)} of the compute time is in kernels whose names say that they also communicate."
+        facts.append(Fact("Note", said))
     return Section(f"Device time: {_verdict(time)}", [facts, table])
 
 
@@ -91,10 +95,14 @@ def _in_all(seconds: float, exposed: float) -> str:
     return f"of {units.seconds(seconds)} in all" if seconds > 1.001 * exposed else "none is hidden by compute"
 
 
+def _of(part: float, whole: float) -> str:
+    return f"{units.seconds(part)} of {units.seconds(whole)}"
+
+
 def _unpriced(time: DeviceTime) -> str:
     if not time.unpriced:
         return "None: every compute kernel has a price." if time.compute else "None: no compute kernel ran."
-    text = f"{units.share(time.unpriced, time.compute)} of the compute time ({units.seconds(time.unpriced)})."
+    text = f"{units.share(time.unpriced, time.compute)} of the compute time: {_of(time.unpriced, time.compute)}."
     if time.priced_share:
         text += " FLOPs, rates and time lost cover only the rest."
     if time.launched_earlier:
@@ -103,6 +111,7 @@ def _unpriced(time: DeviceTime) -> str:
             " What was launched before the recording began has no operator, so it is in no module or phase: "
             f"{units.seconds(time.launched_earlier)} of the busy time{also}."
         )
+        text += f" --step {time.steps[-1].number} leaves it out." if time.steps else ""
     return text
 
 
@@ -139,11 +148,11 @@ def idle(report: Report, top: int | None) -> Section | None:
     ]
     blocks: list[Block] = [Table(("The host", "Time", "Share", "Meaning"), rows, text_columns=(0, 3))]
     gaps = [
-        (f"at {units.seconds(gap.start)}", units.seconds(gap.seconds), gap.cause, _tail(gap.during))
+        (units.seconds(gap.seconds), units.seconds(gap.start), gap.cause, _tail(gap.during))
         for gap in time.gaps[: _GAPS if top is None else top]
     ]
     if gaps:
-        blocks.append(Table(("Longest gaps", "Time", "The host", "Inside"), gaps, text_columns=(0, 2, 3)))
+        blocks.append(Table(("Longest gaps", "Begins at", "The host", "Inside"), gaps, text_columns=(0, 2, 3)))
     if time.idle_by_cause.get(causes.LAUNCHING, 0.0) >= _NOTABLE * time.span:
         blocks.append(Text("Profiling slows the host, most with with_stack=True, so a plain run idles less.", "faint"))
     return Section(f"What the host did while the device was idle ({units.seconds(time.idle)})", blocks)
@@ -177,7 +186,7 @@ def kernels(report: Report, top: int | None) -> Section | None:
     computing = [kernel for kernel in time.kernels if kernel.kind not in (COMMUNICATION, COPY)]
     longest = [
         (
-            Text(each.name, aside=each.kind),
+            each.name,
             f"{each.calls:,}",
             units.seconds(each.seconds),
             share(each.seconds, whole),
@@ -188,7 +197,7 @@ def kernels(report: Report, top: int | None) -> Section | None:
         blocks.append(Table(("Longest compute kernels", "Calls", "Time", "Share"), longest))
     notes = ["A kind is told from the kernel's name."]
     if whole > 1.001 * time.busy:
-        notes.append(f"Streams overlap, so these add up to {units.seconds(whole)}, more than the busy time.")
+        notes.append(f"Kernels overlap, so these add up to {units.seconds(whole)}, more than the busy time.")
     if "Replayed" in parts:
         notes.append("Replayed: run by a graph, which records no shapes. To price those, record without graphs.")
     return Section("Kernels by kind", [*blocks, Text(" ".join(notes), "faint")])
@@ -211,7 +220,7 @@ def collectives(report: Report, top: int | None) -> Section:
     if any(each.is_group_assumed for each in shown):
         notes.append("?: the trace names no group, so the whole job is assumed.")
     if any(each.payload_bytes is None for each in shown):
-        notes.append("-: not recorded, as without record_shapes=True, or for a launch before the recording began.")
+        notes.append("-: the trace does not record it with the collective.")
     headers = ("Kind", "Payload", "Group", "Calls", "Time", "Bus bandwidth", "Best")
     return Section("Collectives", [Table(headers, rows), Text(" ".join(notes), "faint")])
 

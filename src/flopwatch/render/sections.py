@@ -17,6 +17,7 @@ from flopwatch.render.totals import (
     amount,
     grouped,
     has_no_counts,
+    is_trace,
     operators_are_timed,
     phase_totals,
     share,
@@ -85,10 +86,9 @@ def totals(report: Report, whole: Totals) -> Section | None:
         for figure in summary.figures(report)
     ]
     blocks: list[Block] = [Table(("Total", "Rounded", "Exact", "Meaning"), rows, (0, 3), show_headers=False)]
-    if (device := report.device_time) is not None and device.unpriced > 0.01 * device.compute:
-        blocks.append(
-            Text(f"These leave out {units.share(device.unpriced, device.compute)} of the compute time.", "alert")
-        )
+    unpriced = sum(row.seconds or 0.0 for row in report.rows if row.uncounted is not None)
+    if report.device_time is not None and unpriced > 0.01 * (whole.seconds or 0.0):
+        blocks.append(Text(f"These leave out {units.share(unpriced, whole.seconds)} of the kernel time.", "alert"))
     phases = phase_totals(report)
     if len(phases) > 1:
         columns = ("MACs", "Exact MACs", "FLOPs", "% FLOPs", "Bytes")
@@ -197,7 +197,10 @@ def _ranking(held: Roofline, places: list[Place]) -> Table:
         module = shown_path(held.report, place.module, _WIDEST_PATH) or summary.ROOT_NAME
         module += f" x{len(place.modules)}" if len(place.modules) > 1 else ""
         # A path and an operator together are too long for one line.
-        if work := ", ".join(filter(None, [place.op, place.phase if with_phases else ""])):
+        work = ", ".join(filter(None, [place.op, place.phase if with_phases else ""]))
+        if work and is_trace(held.report) and len(held.report.modules) == 1:
+            rows.append([work, *figures])
+        elif work:
             rows += [[module, *[""] * len(figures)], [f"  {work}", *figures]]
         else:
             rows.append([module, *figures])

@@ -10,6 +10,7 @@ from flopwatch.render.document import Fact
 from flopwatch.render.totals import grouped, has_no_counts, is_trace, sum_of
 from flopwatch.report.records import OVERHEAD, Memory, Row
 from flopwatch.report.report import Report
+from flopwatch.rules.table import NO_RULE
 
 ROOT_NAME = "(root)"
 """Stands for the empty path of the model itself."""
@@ -80,7 +81,7 @@ def _estimates(report: Report) -> str:
         return ""
     operators = units.plural(len({row.op for row in rows}), "operator")
     share = units.share(flops, report.flops)
-    return f"The arithmetic of {operators}, marked {ESTIMATE}, which is {share} of all FLOPs. MACs are exact."
+    return f"The arithmetic of {operators}, {share} of all FLOPs; tables mark it with {ESTIMATE}. MACs are exact."
 
 
 def figures(report: Report) -> list[Figure]:
@@ -173,9 +174,13 @@ def gaps(report: Report) -> list[UncountedCalls]:
 
 
 def uncounted_cure(report: Report) -> str:
-    if is_trace(report) and report.timing is not None:
-        return "To count an operator whose shapes are recorded, give it a @flopwatch.rule, and use read_trace."
-    return UNCOUNTED_CURE
+    if not is_trace(report) or report.timing is None:
+        return UNCOUNTED_CURE
+    if has_no_counts(report):
+        return "For FLOPs, record the CPU's operators with record_shapes=True, and without CUDA graphs."
+    if NO_RULE in report.uncounted_reasons.values():
+        return "To count an operator that has no rule, give it a @flopwatch.rule, and use read_trace."
+    return "Their time is counted. Only their FLOPs and bytes are missing."
 
 
 def completeness(report: Report) -> str:

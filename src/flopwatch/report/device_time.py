@@ -13,13 +13,16 @@ from dataclasses import dataclass, field
 
 COMMUNICATION, COPY = "communication", "copy"
 """The two kinds of kernel that do not count as compute."""
+OTHER_COMMUNICATION = "compute or communication"
+"""Other libraries' kernels that exchange data between devices. Many compute too, and all count as compute."""
 
 LONGEST_LAUNCH = 0.001
 """Seconds between two launches, beyond which the host was not just launching. No kernel takes that long to start."""
 
 LAUNCHING, HOST_WORK, LOADING, COMPILING = "launching", "other host work", "loading data", "compiling"
 SYNCHRONISING, AFTER_SYNC, COPYING, ALLOCATING = "synchronising", "after synchronising", "copying", "allocating"
-QUEUED, LONG_QUEUED, NOT_RECORDED = "ahead of the device", "far ahead", "not recorded"
+SLOW_LAUNCH = "in a slow launch"
+QUEUED, LONG_QUEUED, NOT_RECORDED = "ahead of the device", "far ahead of the device", "not recorded"
 """The keys of `DeviceTime.idle_by_cause`."""
 
 MOST_STREAM_EVENTS = 50_000_000

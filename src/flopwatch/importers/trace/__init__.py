@@ -12,12 +12,14 @@ from operator import attrgetter
 from flopwatch.errors import InputError, UncountedError, UncountedWarning
 from flopwatch.files import PathLike, check_writable
 from flopwatch.hardware.lookup import find_rated
+from flopwatch.importers.trace import notes
 from flopwatch.importers.trace.annotate import annotation, write_annotated
 from flopwatch.importers.trace.arguments import NO_SHAPES
 from flopwatch.importers.trace.calls import TimelineCalls, TracedCall
 from flopwatch.importers.trace.collectives import Collectives, grouped, recorded
 from flopwatch.importers.trace.device import Steps, device_time
 from flopwatch.importers.trace.file import MAX_GB, TraceFile
+from flopwatch.importers.trace.host import Stretch
 from flopwatch.importers.trace.layout import Entry
 from flopwatch.importers.trace.old_convolutions import add_results
 from flopwatch.importers.trace.timeline import BadEventError, Event, Timeline
@@ -33,13 +35,6 @@ __all__ = ["read_trace"]
 
 _NAMED_OPERATORS = 8
 _ROOTS_AT_ONCE = 20_000
-
-_NO_SHAPES = "The trace holds no shapes, so it gives times and no FLOPs. For those, record it with record_shapes=True."
-_NO_OPERATORS = (
-    "The trace holds the device's activity alone, so it gives times and no FLOPs. For those, record it with "
-    "ProfilerActivity.CPU among the activities, and record_shapes=True."
-)
-_NO_MODULES = "A trace does not hold parameters, and names modules only if it is recorded with with_stack=True."
 
 
 def read_trace(
@@ -117,13 +112,23 @@ class TraceReader:
             calls.count(roots[done : done + _ROOTS_AT_ONCE])
         _add_collectives_without_rows(collectives, timeline)
         self.rank, self.world_size = collectives.rank, collectives.world_size
-        self.host_seconds = (_length(timeline, roots) if window is None else window[1] - window[0]) / 1e9
+        loading = timeline.host.loading(window)
+        self.loading_seconds = sum(end - start for start, end, _ in loading) / 1e9
+        self.host_seconds = (_length(timeline, roots, loading) if window is None else window[1] - window[0]) / 1e9
         self.collective_calls = [each for each in collectives.calls if step in (None, each.step)]
 
         rows = tuple(calls.tally.rows())
         hardware, device_note = self._hardware({kernel.stream[0] for kernel in timeline.kernels})
-        on_host = _host_note(rows) if timeline.kernels else ""
-        notes = (*_notes_on_extent(timeline, step), self._rank_note(), device_note, on_host, _missing(timeline))
+        working = {steps.at(root.start) for root in roots} | {steps.at(kernel.issued) for kernel in timeline.kernels}
+        said = (
+            notes.on_steps([number for number in timeline.steps if number in working], step),
+            *notes.on_kernels(timeline, rows, step),
+            *([] if timeline.kernels else notes.on_waits(self.loading_seconds, self.collective_calls)),
+            notes.on_rank(self.rank, self.world_size),
+            device_note,
+            notes.on_shared_modules(list(calls.places.shared)),
+            notes.on_what_is_missing(timeline),
+        )
         return Report(
             rows=rows,
             modules=Tally.modules(calls.places.records(), rows),
@@ -131,7 +136,7 @@ class TraceReader:
             run=Run(
                 model=os.path.basename(self._trace.name),
                 tf32=tuple(sorted(calls.tf32)),
-                notes=tuple(filter(None, notes)),
+                notes=tuple(filter(None, said)),
                 estimated=_estimated(rows),
             ),
             timing=Timing(method=_method(timeline, self.host_seconds, step), repeats=(calls.nanoseconds / 1e9,)),
@@ -143,11 +148,6 @@ class TraceReader:
     def _note(self, work: TracedCall) -> None:
         if (position := work.positions[0]) is not None and (figures := annotation(work)):
             self._annotations[position] = figures
-
-    def _rank_note(self) -> str:
-        if self.rank is None or not self.world_size or self.world_size < 2:
-            return ""
-        return f"This is rank {self.rank} of {self.world_size:,}. Give all the ranks' traces to find a straggler."
 
     def _hardware(self, devices: set[object]) -> tuple[Hardware | None, str]:
         """A machine's GPUs are listed even where none was used, so the kernels say which count."""
@@ -179,42 +179,11 @@ def left_out(reasons: Mapping[str, str]) -> str:
     return f"The FLOPs leave out {listing}{more}. An operator can be priced with flopwatch.rule."
 
 
-def _steps_note(timeline: Timeline, step: int | None) -> str:
-    if step is not None:
-        return f"The totals cover ProfilerStep#{step} alone."
-    if len(timeline.steps) < 2:
-        return ""
-    numbers = f"ProfilerStep#{min(timeline.steps)} to #{max(timeline.steps)}"
-    return f"The totals cover all {len(timeline.steps)} steps, {numbers}. To pick one, use --step."
-
-
-def _notes_on_extent(timeline: Timeline, step: int | None) -> tuple[str, str]:
-    earlier = 0 if step is not None else sum(kernel.issued is None for kernel in timeline.kernels)
-    left = f"Left out: {units.plural(earlier, 'kernel')} launched before the recording began." if earlier else ""
-    return _steps_note(timeline, step), left
-
-
-def _host_note(rows: Sequence[Row]) -> str:
-    untimed, flops = sum(row.flops for row in rows if not row.seconds), sum(row.flops for row in rows)
-    if untimed <= 0.01 * flops:
-        return ""
-    return (
-        f"{units.share(untimed, flops)} of the FLOPs are of operators that launched no kernel: they ran on the host, "
-        "or the trace lacks their kernels. They are in the totals, and in no rate."
-    )
-
-
-def _missing(timeline: Timeline) -> str:
-    """What the trace lacks, and how to record it."""
-    if not timeline.has_shapes:
-        return _NO_SHAPES if timeline.has_operators else _NO_OPERATORS
-    return "A trace does not hold parameters." if timeline.has_modules else _NO_MODULES
-
-
-def _length(timeline: Timeline, roots: Sequence[Event]) -> int:
+def _length(timeline: Timeline, roots: Sequence[Event], loading: Sequence[Stretch]) -> int:
     """From the first event to the last, on any thread or device."""
     events = (*roots, *timeline.kernels, *timeline.cpu_collectives)
-    return int(max(map(attrgetter("end"), events)) - min(map(attrgetter("start"), events)))
+    others = [moment for each in (*loading, *timeline.steps.values()) for moment in (each[0], each[1])]
+    return int(max([*map(attrgetter("end"), events), *others]) - min([*map(attrgetter("start"), events), *others]))
 
 
 def _method(timeline: Timeline, host_seconds: float, step: int | None) -> str:

@@ -83,7 +83,9 @@ def _argument(list_dtype: str, kind: str, shape: Any, strides: Any, value: Any) 
 
 def _tensor(sizes: Any, strides: Any, dtype: str) -> TensorSpec:
     shape = tuple(sizes)
-    if set(map(type, shape)) - {int} or min(shape, default=0) < 0 or math.prod(shape) >= 2**63:
+    if set(map(type, shape)) - {int}:
+        shape = msgspec.convert(shape, tuple[int, ...], strict=False)  # Other tools may write 12 back as 12.0.
+    if min(shape, default=0) < 0 or math.prod(shape) >= 2**63:
         raise ValueError(shape)
     if shape and strides == []:
         return TensorSpec(shape, dtype, "sparse")

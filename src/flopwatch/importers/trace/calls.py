@@ -292,7 +292,7 @@ class TimelineCalls:
         for kernel in kernels:
             nanoseconds += kernel.end - kernel.start
             kernel.is_priced = charge.uncounted is None
-            communicates = communicates or kernel.name.kind == COMMUNICATION
+            communicates = communicates or kernel.name.communicates
             if kernel.name.is_tf32 and charge.macs and charge.dtype == "float32":
                 self.tf32.add("convolution" if "conv" in charge.op or "rnn" in charge.op else "matmul")
         if communicates or (context.is_accumulating and charge.op.startswith("c10d::")):
@@ -310,13 +310,14 @@ class TimelineCalls:
     def _add_collectives(self, event: Event | None, call: int, kernels: Sequence[Kernel]) -> int:
         """Returns the call that stands for the work: one with the payload, if only the events inside record that."""
         charge = self.tally.price(call)[0]
-        sending = [kernel for kernel in kernels if kernel.name.kind == COMMUNICATION]
+        sending = [kernel for kernel in kernels if kernel.name.communicates]
         found = [recorded(event, kernel) for kernel in sending]
         if self._collectives is not None:
             payload = charge.communicated_bytes or None if len(sending) == 1 else None
             for kernel, each in zip(sending, found, strict=True):
                 self._collectives.add(each, kernel.issued, kernel.end - kernel.start, payload)
-        if charge.uncounted and len(found) == 1 and all(each.name.kind in (COMMUNICATION, COPY) for each in kernels):
+        only_sends = all(each.name.kind in (COMMUNICATION, COPY) for each in kernels)
+        if charge.uncounted and len(found) == 1 and only_sends:
             return self.tally.index_of(found[0].call(charge.op))
         return call
 

@@ -59,6 +59,12 @@ class HostActivity:
     def add_outermost(self, thread: object, events: Sequence[Event]) -> None:
         self._outermost[thread] = events
 
+    def loading(self, window: tuple[int, int] | None) -> list[Stretch]:
+        """The waits for a batch of the threads that run operators."""
+        stretches = (each for thread in self._outermost for each in self._order(thread)[1])
+        found = (each for each in stretches if each[2] == causes.LOADING)
+        return [each for each in found if window is None or window[0] <= each[0] < window[1]]
+
     def causes_of(self, start: int, end: int, next_kernel: Kernel) -> Iterator[tuple[str, int]]:
         """The parts of a gap, in nanoseconds."""
         launch = next_kernel.launch

@@ -9,16 +9,17 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from flopwatch.importers.trace.layout import Args
-from flopwatch.report.device_time import COMMUNICATION, COPY
+from flopwatch.report.device_time import COMMUNICATION, COPY, OTHER_COMMUNICATION
 
 _SHOWN_CHARACTERS = 64
 
 # For names in lower case. The first that matches holds.
 # Attention and convolution kernels often name the matmul that they are built on.
 _KINDS = {
-    COMMUNICATION: r"nccl|rccl|cross_device_reduce|multimem_all_reduce|_shot_all_reduce|multimem_all_gather",
+    COMMUNICATION: r"nccl|rccl|cross_device_reduce|multimem_all_reduce",
     "fused elementwise": r"^triton_(poi|for)_",
     "fused reduction": r"^triton_(red|per|spl)_",
+    OTHER_COMMUNICATION: r"all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|msccl|deep_ep|userbuffers|nvshmem",
     "optimizer or foreach": r"multi_tensor_apply|fused_?adam",
     "cache write": r"reshape_and_cache|store_kv|kv_?cache_kernel|concat_and_cache",
     "attention": r"attention|attn|flash|fmha|sdpa|[_:]mha|mla_|batch_?(prefill|decode)",
@@ -61,6 +62,7 @@ class KernelName(NamedTuple):
     """Its name in a row, where it has no operator."""
     is_tf32: bool = False
     is_host_copy: bool = False
+    communicates: bool = False
 
 
 def kernel_name(name: str, is_copy: bool) -> KernelName:
@@ -71,9 +73,10 @@ def kernel_name(name: str, is_copy: bool) -> KernelName:
     short = _shortened(_demangled(name) if name.startswith("_Z") else name)
     lower = name.lower()
     # Template arguments and parameters name all sorts of things, so they count only where the rest says nothing.
-    kind = COMMUNICATION if "ccl" in lower and _kind(lower) == COMMUNICATION else _kind(short.lower()) or _kind(lower)
+    kind = COMMUNICATION if _KIND_PATTERNS[COMMUNICATION].search(lower) else _kind(short.lower()) or _kind(lower)
     namespace = "triton" if short.startswith("triton_") else "kernel"
-    return KernelName(short, kind or "other", f"{namespace}::{short}", any(mark in lower for mark in _TF32))
+    is_tf32, communicates = any(mark in lower for mark in _TF32), kind in (COMMUNICATION, OTHER_COMMUNICATION)
+    return KernelName(short, kind or "other", f"{namespace}::{short}", is_tf32, communicates=communicates)
 
 
 @lru_cache(maxsize=1024)

@@ -37,6 +37,8 @@ class Places:
         # Each thread numbers its nodes from 0, and on a GPU backward has a thread of its own. So phases are kept apart.
         self._owners: dict[Phase, dict[object, str]] = defaultdict(dict)
         self._last_owner = ""
+        self.shared: dict[str, None] = {}
+        """The classes of modules that were called from another parent than their first."""
 
     def enter(self, event: Event, around: Context, parent: Event | None) -> Context:
         name = event.label.name
@@ -89,6 +91,8 @@ class Places:
             self._instances[stem] += 1
             self._types[path] = kind
         path = self._path_by_name[name]
+        if around.phase == "forward" and around.called not in (None, path, paths.parent_of(path)):
+            self.shared[self._types[path]] = None
         return Context(path, "recompute" if around.phase in ("backward", "recompute") else "forward", path)
 
     def _script_module(self, hierarchy: str, around: Context) -> str:

@@ -18,6 +18,7 @@ from flopwatch.importers.trace.host import HostActivity, activity_of_annotation,
 from flopwatch.importers.trace.kernels import Kernel, KernelName, Launch, kernel_name
 from flopwatch.importers.trace.layout import Args, Entry, whole_number
 from flopwatch.report.call import Call
+from flopwatch.report.device_time import LONGEST_LAUNCH, SLOW_LAUNCH
 from flopwatch.rules import table
 
 MODULE = "nn.Module: "
@@ -39,6 +40,7 @@ _OPERATOR = re.compile(r"(?!prim::|profiler::)\w+::\w+")
 _GENERATED_CPU_KERNEL = re.compile(r"(graph_\d+_)?(cpp_)?fused_\w+")
 _STEP = re.compile(r"ProfilerStep#(\d{1,18})")
 _NO_ARGS = Args()
+_LONGEST_LAUNCH = LONGEST_LAUNCH * 1e9
 _SHORTEST_FRAME = 20_000
 """In nanoseconds. A shorter Python call explains no gap worth naming."""
 
@@ -113,6 +115,7 @@ class Timeline:
         self.host = HostActivity()
         self.cpu_collectives: list[Event] = []
         """Those of gloo, on its own threads."""
+        self.kernels_without_time = 0
         self.has_operators = self.has_shapes = self.has_modules = False
         self._keeps_positions = keeps_positions
         self._position = 0
@@ -227,10 +230,15 @@ class Timeline:
         thread = self._shared.setdefault(thread, thread)
         if activity := activity_of_runtime_call(entry.name):
             self.host.add_activity(thread, start, end, activity)
+        elif end - start >= _LONGEST_LAUNCH and "Launch" in entry.name:
+            self.host.add_activity(thread, start, end, SLOW_LAUNCH)
         if args.correlation not in self._launches:
             self._launches[args.correlation] = Launch(start, end, thread, "GraphLaunch" in entry.name)
 
     def _add_kernel(self, entry: Entry, args: Args, start: int, end: int, copied_bytes: int | None = None) -> None:
+        if not entry.ts and not entry.dur:  # The device's record was never completed.
+            self.kernels_without_time += 1
+            return
         name = self._kernel_names.get(entry.name)
         if name is None:
             name = self._kernel_names[entry.name] = kernel_name(entry.name, is_copy=copied_bytes is not None)
