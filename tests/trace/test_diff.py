@@ -137,6 +137,45 @@ def test_hundreds_of_uncounted_operators_make_a_short_warning_and_a_short_table(
     assert cells(result.out, "(300 others)")[1:3] == ["30.0 us", "50.5 ms"]
 
 
+def without_shapes(path):
+    Path("bare.json").write_text(re.sub('"(Input|Concrete) ', '"Other ', path.read_text()))
+    return "bare.json"
+
+
+@pytest.mark.parametrize("sides", ["bare.json full.json", "full.json bare.json", "bare.json bare.json"])
+def test_a_trace_without_shapes_has_times_to_compare_and_no_counts(sides):
+    without_shapes(trace("full.json"))
+
+    changes, result = fw.diff(*sides.split()), run(f"diff {sides} --fail-above 5%")
+
+    assert "shapes" in changes.why_no_counts and not {"macs", "flops", "bytes"} & set(changes.totals)
+    assert not any(any(module.macs) for module in changes.modules) and "not compared" in repr(changes)
+    assert cells(result.out, "Span")[1:3] == ["480 us", "480 us"]
+    assert "are not compared" in result.out and "Totals" not in result.out and "Modules:" not in result.out
+    assert result.status == 2 and "budget cannot be checked" in result.err
+
+
+def test_counts_are_compared_only_where_like_shares_are_priced():
+    priced = trace("priced.json")
+    little, half, most = (trace(f"{time}.json", last=("mylib::act", GELU, time)) for time in (20, 400, 1600))
+
+    assert "100% of the old side's working time, and 50% of the new" in fw.diff(priced, half).why_no_counts
+    assert fw.diff(priced, little).totals["macs"] == fw.diff(half, most).totals["macs"] == (240, 240)
+    assert "Uncounted calls are not in that" in run(f"diff {half} {most} --fail-above 5%").out
+
+
+def test_the_notes_of_two_traces_are_not_set_against_each_other():
+    full = trace("full.json")
+
+    (note,) = (
+        text
+        for text in fw.diff(full, without_shapes(full)).warnings
+        if "not compared" not in text and "uncounted" not in text
+    )
+
+    assert note.startswith("Of the new trace alone: The trace holds no shapes")
+
+
 def test_a_damaged_trace_is_refused_as_a_trace():
     old, new = trace("old.json"), trace("new.json")
     new.write_bytes(new.read_bytes()[:-300])

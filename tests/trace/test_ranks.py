@@ -16,6 +16,7 @@ import flopwatch as fw
 from flopwatch.importers.trace import workers
 from tests.cli.commands import refusal, run
 from tests.trace.jobs import GEMM, TRANSFER, Job, data_parallel
+from tests.trace.kineto import document, operator, span
 
 US = 1e-6
 
@@ -52,7 +53,7 @@ def test_a_rank_that_computes_longer_whatever_the_clocks_say():
         "The straggler is rank 2: the others waited 600 us longer (median), and it came last in 2 of 2 collectives. "
         "Its device computes 600 us longer."
     )
-    header, first, _, late, _ = (row[:7] for row in table(ranks))
+    header, first, _, late, _ = table(ranks)
     assert header == ["Rank", "Span", "Compute", "Exposed comm.", "Idle", "Waited", "Came last"]
     assert first == ["0", "2.80 ms", "2.00 ms", "800 us", "0 s", "600 us", "0"]
     assert late == ["2", "2.80 ms", "2.60 ms", "200 us", "0 s", "0 s", "2"]
@@ -69,7 +70,7 @@ def test_a_rank_that_waits_for_its_data():
     ranks = read(job)
 
     assert (ranks.straggler, waits(ranks)) == (1, [5000, 0, 5000])
-    assert re.search(r"Its device is idle 5.00 ms longer \(loading data: \+[45]\.\d+ ms\)\.", ranks.verdict)
+    assert "Its device is idle 5.00 ms longer, mostly while the host loads data." in ranks.verdict
 
 
 def test_the_straggler_s_partner_comes_last_in_its_other_group_and_is_not_blamed():
@@ -118,6 +119,102 @@ def test_a_near_tie_is_mentioned():
 
     assert ranks.straggler == 4
     assert "Nearly as late: rank 1." in ranks.verdict
+
+
+def late_in_steps(*delays):
+    """Four ranks. Each step has its own slow ones."""
+    job = Job(4)
+    for number, slow in enumerate(delays):
+        with job.step(number):
+            job.compute(1000, slow)
+            job.collective()
+    return read(job)
+
+
+def test_ranks_that_take_turns_are_not_healthy():
+    ranks = late_in_steps(*({rank: 2000} for rank in range(4)))
+
+    # Each waits 3 x 2,000 of 4 x 3,100.
+    assert ranks.straggler is None
+    assert "take turns to be late, and each waits for the others for 6.00 ms or more, 48.4%" in ranks.verdict
+
+
+def test_turns_that_cost_more_than_the_straggler():
+    ranks = late_in_steps(*({step % 4: 2000 + 300 * (step % 4 == 1)} for step in range(12)))
+
+    assert ranks.straggler == 1 and "take turns to be late: even this one waited 18.0 ms" in ranks.verdict
+
+
+def test_a_stall_in_one_step_is_told_from_the_rank_that_is_always_late():
+    ranks = late_in_steps({1: 300}, {1: 300}, {1: 300, 2: 5000}, {1: 300})
+
+    assert ranks.straggler == 2
+    assert "one step of 4, ProfilerStep#2. In the rest, rank 1 is the latest, by 900 us." in ranks.verdict
+
+
+@pytest.mark.parametrize(
+    ("delays", "is_thin"),
+    [([{0: 30}] * 3, True), ([{0: 30}] * 10, False), ([{0: 300}] * 3, False), ([{0: 300}, {0: 300}, {1: 200}], True)],
+)
+def test_thin_evidence_is_called_so(delays, is_thin):
+    ranks = late_in_steps(*delays)
+
+    assert ranks.straggler == 0 and ("evidence is thin" in ranks.verdict) == is_thin
+
+
+def test_ranks_that_tie_all_come_last():
+    assert [row.came_last for row in late_in_steps({2: 500, 3: 500}, {}).rows] == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "loading", "cause"),
+    [
+        ("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", "5.00 ms", "4.90 ms longer loading data."),
+        ("logging", "0 s", "No DataLoader accounts for that."),
+    ],
+)
+def test_the_cause_without_a_gpu(name, loading, cause):
+    for rank, before in enumerate([100, 5000]):
+        events = [
+            span("user_annotation", name, 0, before),
+            operator("aten::mm", before, 10, (3, 4), (4, 5)),
+            span("user_annotation", "gloo:all_reduce", before + 10, 5090 - before, tid=9),
+        ]
+        Path(f"rank{rank}.json").write_text(
+            json.dumps(document([span("user_annotation", "ProfilerStep#1", 0, 5100), *events]))
+        )
+
+    ranks = fw.read_traces(".")
+
+    assert ranks.straggler == 1 and cause in ranks.verdict
+    assert table(ranks)[0][:4] == ["Rank", "Span", "Loading data", "In collectives"]
+    assert table(ranks)[2][:4] == ["1", "5.10 ms", loading, "90.0 us"]
+
+
+def test_unrelated_traces_point_to_diff():
+    job = Job(2)
+    job.compute(1000, slow={1: 300})
+
+    assert "`flopwatch diff`" in read(job, name="run{}.json", states_rank=False).verdict
+
+
+def test_a_subfolder_for_each_rank():
+    for name in ("rank0", "rank1"):
+        Path(name).mkdir()
+    data_parallel(2, slow={1: 300}).write(Path(), "rank{}/trace.json", states_rank=False)
+
+    assert fw.read_traces(".").straggler == 1
+    for rank in range(2):
+        Path(f"rank{rank}").rename(f"host{rank}")
+    assert f"or {os.path.join('.', '*')} if each rank has its own" in refusal("trace .")
+
+
+def test_other_commands_say_what_a_folder_and_a_table_of_ranks_are():
+    data_parallel(2).write(Path())
+    run("trace . -o table.json")
+
+    assert re.search("folder of traces.*such as .*rank0.json", refusal("diff . ."))
+    assert "table.json is a table of ranks" in refusal("show table.json")
 
 
 def test_the_root_of_a_broadcast_does_not_come_last():
@@ -242,7 +339,7 @@ def test_several_cycles_give_the_latest_that_all_ranks_have_or_the_step_that_is_
 
     assert waits(latest) == [600, 0, 600] and "8 traces of 3 ranks" in words(latest)
     assert waits(picked) == [0, 300, 300] and not picked.unread
-    assert "no ProfilerStep#4" in refusal("trace . --step 4")
+    assert "has ProfilerStep#4. Choose a step from 2 to 3, 6 to 7 or 10 to 11." in refusal("trace . --step 4")
 
 
 def test_the_cycles_of_one_process_are_not_ranks():
@@ -308,7 +405,7 @@ def test_every_format_has_the_verdict_and_names_stay_text():
 
     assert result.status == 0, result.err
     assert all("straggler is rank 1" in Path(name).read_text() for name in names)
-    assert "=<b>" not in Path("out.html").read_text() and "A100" in result.out
+    assert "=<b>" not in Path("out.html").read_text()
     first, second = csv.DictReader(Path("out.csv").read_text().splitlines())
     assert (first["file"], second["is_straggler"]) == ("'=<b>0.json", "True")
     assert float(first["exposed_communication"]) == pytest.approx(2 * (300 + TRANSFER) * US)

@@ -47,8 +47,9 @@ def run(options: argparse.Namespace) -> int:
     if grown := changes.grown_past(budget):
         growth = " and ".join(f"{_BUDGETED[name]} {percentage(change)}" for name, change in grown.items())
         raise FlopwatchError(f"Over {limit}: {growth}.")
+    caveat = " Uncounted calls are not in that." if changes.old.uncounted or changes.new.uncounted else ""
     with printing():
-        print(f"\nFLOPs and parameters are within {limit}.")
+        print(f"\nFLOPs and parameters are within {limit}.{caveat}")
     return 0
 
 

@@ -54,13 +54,16 @@ def diff_sections(diff: Diff, *, top: int | None = None) -> list[Section]:
     parents = {paths.parent_of(module.path) for module in (*diff.old.modules, *diff.new.modules) if module.path}
     sides = [Fact("Old", _described(diff.old)), Fact("New", _described(diff.new))]
     opening = Section("What changed", [sides, *(Text(f"Warning: {text}", "alert") for text in diff.warnings)])
-    counts = [Section(_titled("Totals", diff), [_totals(diff)])]
+    totals = _totals(diff)
+    counts = [Section(_titled("Totals", diff), [totals])] if totals.rows else []
     if diff.device_time:
         top = _TRACE_CHANGES if top is None else top
         if parents and any(any(_counted_deltas([each])) for each in diff.modules):
             counts.append(_modules(diff, parents, top))
         return [opening, *_device_sections(diff, parents, top), *counts]
-    sections = [opening, *counts, _modules(diff, parents, _CHANGES if top is None else top)]
+    sections = [opening, *counts]
+    if not diff.why_no_counts:
+        sections.append(_modules(diff, parents, _CHANGES if top is None else top))
     by_time = sorted((each for each in diff.modules if each.seconds.delta), key=lambda each: -abs(each.seconds.delta))
     if shown := by_time[: _TIME_CHANGES if top is None else top]:
         rows = [(_group_name([each], parents), *_before_and_after(each.seconds, units.seconds)) for each in shown]
@@ -173,7 +176,8 @@ def _totals(diff: Diff) -> Table:
     rows = []
     for name, change in diff.totals.items():
         says_nothing = change == diff.totals[_PART_OF[name]] if name in _PART_OF else not any(change)
-        if diff.device_time and (name == "seconds" or (name == "params" and says_nothing)):
+        lacks_params = name == "params" and says_nothing and (diff.device_time or diff.why_no_counts)
+        if lacks_params or (diff.device_time and name == "seconds"):
             continue  # A trace's time has its own sections, and it holds no parameters.
         if name in ("macs", "flops", "params") or not says_nothing:
             label, unit = _FIGURES[name]

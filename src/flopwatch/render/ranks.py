@@ -19,7 +19,7 @@ _FORMATS = (".json", ".csv", ".md", ".txt", ".html")
 _ROWS = 16
 _NAMED_UNREAD = 5
 _CLOCK = {"Span": "span", "Compute": "compute", "Exposed comm.": "exposed_communication", "Idle": "idle"}
-_LEAST = "Least time"
+_HOST = {"Span": "host_span", "Loading data": "loading", "In collectives": "in_collectives"}
 
 
 def ranks_sections(ranks: Ranks, *, top: int | None = None) -> list[Section]:
@@ -76,20 +76,15 @@ def _table(ranks: Ranks, shown: list[RankRow]) -> Table:
     def time(name: str) -> Callable[[RankRow], str]:
         return lambda row: units.seconds(getattr(row, name))
 
-    if any(row.span is not None for row in ranks.rows):
-        columns |= {header: time(name) for header, name in _CLOCK.items()}
-    else:
-        columns["CPU events"] = lambda row: units.seconds(ranks.reports[row.rank].seconds)
-        columns["In collectives"] = time("in_collectives")
+    times = _CLOCK if any(row.span is not None for row in ranks.rows) else _HOST
+    columns |= {header: time(name) for header, name in times.items()}
     columns["Waited"] = time("waited")
     columns["Came last"] = lambda row: f"{row.came_last:,}" if row.matched else units.NOT_MEASURED
-    if any(report.hardware and report.flops for report in ranks.reports.values()):
-        columns[_LEAST] = lambda row: units.seconds(_least_seconds(ranks.reports[row.rank]))
     cells: list[list[Cell]] = [
         [Text(cell(row), "alert" if row.rank == ranks.straggler else "plain") for cell in columns.values()]
         for row in shown
     ]
-    return Table(list(columns), cells, text_columns=(), optional=(_LEAST,))
+    return Table(list(columns), cells, text_columns=())
 
 
 def _legend(ranks: Ranks, table: Table) -> list[str]:
@@ -98,9 +93,6 @@ def _legend(ranks: Ranks, table: Table) -> list[str]:
         lines.append(f"Only the ranks with extreme figures are shown. --top {len(ranks.rows)} shows all.")
     if any(row.matched for row in ranks.rows):
         lines.append("Waited: how much longer its collectives took than on the last rank to arrive.")
-    if _LEAST in table.headers:
-        names = sorted({report.hardware.name for report in ranks.reports.values() if report.hardware})
-        lines.append(f"{_LEAST}: a lower bound for its priced work on {' or '.join(names)}.")
     return lines
 
 

@@ -25,11 +25,14 @@ _BUDGETED = ("flops", "params")
 _CLOCK = ("span", "busy", "idle", "compute", "communication", "exposed_communication", "copies", "unpriced")
 
 _NUMBER = re.compile(r"\b[0-9][0-9,]*\b")
+_OF_ANY_TRACE = "A trace does not hold parameters"
 _NAMED_NOTES = 2
 _NAMED_OPERATORS = 3
 _LONGEST_NAME = 40
 # Beyond this ratio of work, two traces that mark no steps may well cover different numbers of them.
 _LIKE_WORK = 1.2
+# Beyond this gap between two priced shares, a change in the counts mostly shows what each trace recorded.
+_LIKE_SHARE = 0.1
 
 _CONDITIONS: dict[str, Callable[[Report], str]] = {
     "The inputs differ": lambda report: report.run.inputs,
@@ -64,7 +67,10 @@ class Change(NamedTuple):
 
 
 class ModuleChange(NamedTuple):
-    """An added or removed module with all its descendants, or the own figures of a module that both reports have."""
+    """An added or removed module with all its descendants, or the own figures of a module that both reports have.
+
+    Its MACs, FLOPs and bytes are all 0 where the diff has a `why_no_counts`.
+    """
 
     path: str
     status: _Status
@@ -139,9 +145,31 @@ class Diff:
         return self._time_changes(old, new)
 
     @cached_property
+    def why_no_counts(self) -> str:
+        """Why MACs, FLOPs and bytes are not compared, as when one trace has no shapes. Empty if they are."""
+        sides = {"old": self.old, "new": self.new}
+        if empty := [side for side, each in sides.items() if _is_trace(each) and each.uncounted and not each.flops]:
+            which = "neither trace has" if len(empty) > 1 else f"the {empty[0]} trace has no"
+            return f"{which} priced arithmetic ({_main_reason(sides[empty[0]])})"
+        old, new = map(_priced_share, sides.values())
+        # Where both lack the same operators, the shares differ only because the times do.
+        if (
+            old is None
+            or new is None
+            or abs(old - new) <= _LIKE_SHARE
+            or {*self.old.uncounted} == {*self.new.uncounted}
+        ):
+            return ""
+        reason = _main_reason(self.old if old < new else self.new)
+        return f"priced work takes {old:.0%} of the old side's working time, and {new:.0%} of the new one's ({reason})"
+
+    @cached_property
     def totals(self) -> dict[str, Change]:
-        """By the name of the Report's attribute. A figure that either report did not measure is left out."""
-        pairs = {name: (getattr(self.old, name), getattr(self.new, name)) for name in _TOTALS}
+        """By the name of the Report's attribute. A figure that either report did not measure is left out.
+
+        So are the counts of work, if there is a `why_no_counts`.
+        """
+        pairs = {name: (getattr(self.old, name), getattr(self.new, name)) for name in _TOTALS if self._compares(name)}
         return {name: self._change(name, *pair) for name, pair in pairs.items() if None not in pair}
 
     @cached_property
@@ -172,13 +200,19 @@ class Diff:
     def warnings(self) -> tuple[str, ...]:
         """Reasons why a change may not come from the model."""
         found = [warning] if (warning := self._steps_warning()) else []
+        if self.why_no_counts:
+            found.append(f"MACs, FLOPs and bytes are not compared: {self.why_no_counts}.")
         for warning, condition in _CONDITIONS.items():
             if (old := condition(self.old)) != (new := condition(self.new)):
                 found.append(
                     f"{warning}. Old: {old.removesuffix('.') or 'none'}. New: {new.removesuffix('.') or 'none'}."
                 )
         before, after = self._notes_of(self.old, self.new), self._notes_of(self.new, self.old)
-        if before or after:
+        if _is_trace(self.old) and _is_trace(self.new):
+            # A trace's notes are findings, of which the other has no counterpart.
+            own = (("old", before), ("new", after))
+            found += [f"Of the {side} trace alone: {_first_notes(notes)}." for side, notes in own if notes]
+        elif before or after:
             found.append(f"The assumptions differ. Old: {_first_notes(before)}. New: {_first_notes(after)}.")
         times = [report.device_time for report in (self.old, self.new) if report.device_time]
         if len(set(devices := [len({stream.device for stream in time.streams}) for time in times])) > 1:
@@ -192,7 +226,10 @@ class Diff:
         return tuple(found)
 
     def grown_past(self, fraction: float | Fraction) -> dict[str, Change]:
-        """Which of "flops" and "params" grew by more than `fraction`, such as 0.05. Any growth from 0 does."""
+        """Which of "flops" and "params" grew by more than `fraction`, such as 0.05. Any growth from 0 does.
+
+        It raises where the counts are not compared.
+        """
         try:
             # By way of its text, 0.05 is one twentieth and not the binary number nearest to it.
             limit = Fraction(str(fraction))
@@ -200,10 +237,20 @@ class Diff:
             limit = Fraction(-1)
         if limit < 0:
             raise InputError(f"A budget is a fraction of 0 or more, such as 0.05 for 5%, not {fraction!r}.")
+        if self.why_no_counts:
+            raise InputError(
+                f"The budget cannot be checked: {self.why_no_counts}. Record both traces in the same way, with "
+                "record_shapes=True and without CUDA graphs, or compare the reports of `flopwatch count`."
+            )
         budgeted = {name: self.totals[name] for name in _BUDGETED}
         return {name: change for name, change in budgeted.items() if change.delta > limit * change.old}
 
+    def _compares(self, name: str) -> bool:
+        return not (self.why_no_counts and name.endswith(("macs", "flops", "bytes")) and name != "peak_bytes")
+
     def _change(self, name: str, old: float, new: float) -> Change:
+        if not self._compares(name):
+            return Change(0, 0)
         if self.is_per_step and not name.endswith("params"):
             old, new = map(_share, (old, new), self.steps)
         return _change_in_time(old, new) if name == "seconds" else Change(old, new)
@@ -235,6 +282,8 @@ class Diff:
             return _NUMBER.sub("", note) if self.device_time else note
 
         shared = set(map(gist, other.run.notes))
+        if _is_trace(report) and _is_trace(other):
+            shared.update(gist(note) for note in report.run.notes if note.startswith(_OF_ANY_TRACE))
         return [note for note in report.run.notes if gist(note) not in shared]
 
     def _steps_warning(self) -> str:
@@ -245,7 +294,7 @@ class Diff:
             return "The numbers of steps differ, so all figures are per step. Old: {:,}. New: {:,}.".format(*self.steps)
         if all(self.steps):
             return ""
-        is_counted = self.old.macs and self.new.macs
+        is_counted = self.old.macs and self.new.macs and not self.why_no_counts
         what, work = ("MACs", (self.old.macs, self.new.macs)) if is_counted else ("kernels", map(_launches, (old, new)))
         before, after = work
         if not before or (max(self.steps) < 2 and 1 / _LIKE_WORK <= after / before <= _LIKE_WORK):
@@ -257,6 +306,8 @@ class Diff:
         )
 
     def __repr__(self) -> str:
+        if self.why_no_counts:
+            return f"<Diff: counts not compared, modules that differ: {len(self.modules):,}>"
         flops, params = (self.totals[name].delta for name in _BUDGETED)
         return f"<Diff: {round(flops):+,} FLOPs, {params:+,} parameters, modules that differ: {len(self.modules):,}>"
 
@@ -276,6 +327,25 @@ class Diff:
 def diff(old: Report | PathLike, new: Report | PathLike) -> Diff:
     """Compare two reports, or the files that they were saved to."""
     return Diff(old if isinstance(old, Report) else load(old), new if isinstance(new, Report) else load(new))
+
+
+def _is_trace(report: Report) -> bool:
+    return report.timing is not None and not report.params and not report.run.device
+
+
+def _priced_share(report: Report) -> float | None:
+    """Of the time in operators that compute or move data. None where only a trace could tell."""
+    if not report.uncounted:
+        return 1.0
+    unpriced = sum(row.seconds or 0.0 for row in report.rows if row.uncounted is not None)
+    priced = sum(row.seconds or 0.0 for row in report.rows if (row.flops or row.bytes) and not row.communicated_bytes)
+    return priced / (priced + unpriced) if _is_trace(report) and priced + unpriced else None
+
+
+def _main_reason(report: Report) -> str:
+    """Why the longest part of its uncounted work has no price."""
+    times = _sums((row.uncounted, row.calls, row.seconds or 0.0) for row in report.rows if row.uncounted is not None)
+    return max(times, key=lambda reason: times[reason][1])
 
 
 def _change_in_time(old: float, new: float) -> Change:

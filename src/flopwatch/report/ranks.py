@@ -18,6 +18,10 @@ class RankRow:
     compute: float | None = None
     exposed_communication: float | None = None
     idle: float | None = None
+    host_span: float = 0.0
+    """The length of the trace, or of the chosen step, on the host's clock."""
+    loading: float = 0.0
+    """The host's time in a DataLoader."""
     in_collectives: float = 0.0
     """The times of its collectives, sends and receives, added up."""
     matched: int = 0
@@ -27,7 +31,7 @@ class RankRow:
     waited: float | None = None
     """For other ranks, added up over the matched collectives. None if there are none."""
     came_last: int = 0
-    """In how many of them it was the last to arrive."""
+    """In how many of them it was the last to arrive, alone or with some of the others."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -125,6 +125,11 @@ def _parse(content: bytes, path: PathLike) -> Document:
             raise InputError(f"{path} is damaged: it holds a number of thousands of digits. {_SAVE_AGAIN}") from None
     if isinstance(document, dict) and document.get("format") == FORMAT:
         return document
+    if '"flopwatch-ranks"' in text[:100]:
+        raise InputError(
+            f"{path} is a table of ranks, not a report. To see the table, give `flopwatch trace` the traces again. "
+            "For a report, give it one rank's trace."
+        )
     if '"traceEvents"' in text:
         raise InputError(f"{path} is a profiler trace, not a flopwatch report. Read it with `flopwatch trace`.")
     raise InputError(f"{path} is not a flopwatch report in JSON. Make one with -o report.json or report.save().")

@@ -13,6 +13,8 @@ from typing import NamedTuple
 from flopwatch.errors import InputError
 from flopwatch.files import PathLike, check_name
 
+RANK_IN_NAME = re.compile(r"rank[-_=. ]?([0-9]{1,9})(?![0-9])", re.IGNORECASE)
+
 _HEAD_BYTES = 2**20
 _GZIP = b"\x1f\x8b"
 _ENDINGS = (".json", ".json.gz")
@@ -28,7 +30,7 @@ class Found(NamedTuple):
 
 
 def find_traces(paths: PathLike | Iterable[PathLike]) -> Found:
-    """A file that is named is taken for a trace. A folder gives those that lie directly in it."""
+    """A file that is named is taken for a trace. A folder gives those that lie in it, or else in its ranks' folders."""
     given = [paths] if isinstance(paths, str | os.PathLike) or not isinstance(paths, Iterable) else list(paths)
     if not given or not all(isinstance(path, str | os.PathLike) for path in given):
         raise InputError(f"Give a folder of traces, or a list of trace files, not {given!r:.100}.")
@@ -69,6 +71,22 @@ def in_natural_order(name: str) -> list[tuple[str, int]]:
 
 
 def _in_folder(folder: str) -> Found:
+    found, folders = _listed(folder)
+    if not found.files:
+        for inner in folders:
+            if RANK_IN_NAME.fullmatch(os.path.basename(inner)):
+                files, others = _listed(inner)[0]
+                found = Found(found.files + files, found.others + others)
+    if not found.files:
+        cure = f"Give the folder that holds them, such as {folders[-1]}" if folders else "Give the folder of the traces"
+        if len(folders) > 1:
+            cure += f", or {os.path.join(folder, '*')} if each rank has its own"
+        raise InputError(f"{folder} holds no traces: no .json or .json.gz file of torch.profiler's. {cure}.")
+    return found
+
+
+def _listed(folder: str) -> tuple[Found, list[str]]:
+    """What lies directly in it, and its subfolders."""
     try:
         names = sorted(os.listdir(os.path.expanduser(folder)), key=in_natural_order)
     except OSError as error:
@@ -86,10 +104,7 @@ def _in_folder(folder: str) -> Found:
                 found.files.append(path)
             elif not _OWN_FORMAT.match(head):
                 found.others.append(name)
-    if not found.files:
-        cure = f"Give the folder that holds them, such as {folders[-1]}" if folders else "Give the folder of the traces"
-        raise InputError(f"{folder} holds no traces: no .json or .json.gz file of torch.profiler's. {cure}.")
-    return found
+    return found, folders
 
 
 def _has_trace_keys(head: str) -> bool:

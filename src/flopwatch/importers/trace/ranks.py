@@ -15,13 +15,13 @@ from flopwatch.files import PathLike
 from flopwatch.importers.trace import left_out
 from flopwatch.importers.trace.collectives import CollectiveCall
 from flopwatch.importers.trace.file import MAX_GB
-from flopwatch.importers.trace.folders import Found, find_traces, in_natural_order, unpacked_bytes
+from flopwatch.importers.trace.folders import RANK_IN_NAME, Found, find_traces, in_natural_order, unpacked_bytes
 from flopwatch.importers.trace.waits import Waits, named_ranks, verdict, waits_by_rank
 from flopwatch.importers.trace.workers import ReadTrace, read_all
 from flopwatch.render import units
 from flopwatch.report.ranks import RankRow, Ranks
 
-_RANK_IN_NAME = re.compile(r"rank[-_=. ]?([0-9]{1,9})(?![0-9])", re.IGNORECASE)
+_STEPS_OFFERED = re.compile(r"Choose a step from ([0-9]+) to ([0-9]+)\.")
 # tensorboard_trace_handler writes WORKER.TIME.pt.trace.json, once for each cycle of the profiler's schedule.
 _HANDLER_NAME = re.compile(r"(.+)\.([0-9]+)\.pt\.trace\.json(\.gz)?")
 _CLOCK = ("span", "compute", "exposed_communication", "idle")
@@ -66,11 +66,13 @@ def read_ranks(found: Found, step: int | None, max_gb: float) -> Ranks:
     results = read_all(found.files, step, max_gb)
     traces = [each for each in results.values() if isinstance(each, ReadTrace)]
     errors = {file: str(each) for file, each in results.items() if isinstance(each, InputError)}
-    if not traces:
-        start = f"None of the {len(errors):,} files can be used. " if len(errors) > 1 else ""
-        raise InputError(start + next(iter(errors.values())))
     # With several cycles, most files lack any one step.
     elsewhere = [file for file, error in errors.items() if f" has no ProfilerStep#{step}." in error]
+    if not traces:
+        if len(errors) > 1 and (steps := _steps_offered(errors[file] for file in elsewhere)):
+            raise InputError(f"None of the {len(errors):,} files has ProfilerStep#{step}. Choose a step from {steps}.")
+        start = f"None of the {len(errors):,} files can be used. " if len(errors) > 1 else ""
+        raise InputError(start + next(iter(errors.values())))
     traces, copies = _without_copies(traces)
     world_size = _world_size(traces)
     by_rank, how_numbered = _by_rank(traces, world_size)
@@ -114,6 +116,14 @@ def unread_message(ranks: Ranks) -> str:
     return f"{len(ranks.unread):,} files were left out: {_some(list(ranks.unread))}. {first}"
 
 
+def _steps_offered(errors: Iterable[str]) -> str:
+    cycles = sorted({(int(found[1]), int(found[2])) for error in errors if (found := _STEPS_OFFERED.search(error))})
+    listed = [f"{first} to {last}" if last > first else str(first) for first, last in cycles]
+    if len(listed) > 2 * _NAMED_FILES:
+        listed[_NAMED_FILES:-1] = ["..."]
+    return " or ".join(filter(None, [", ".join(listed[:-1]), *listed[-1:]]))
+
+
 def _some(files: Sequence[str]) -> str:
     more = f" and {len(files) - _NAMED_FILES:,} more" if len(files) > _NAMED_FILES else ""
     return ", ".join(map(os.path.basename, files[:_NAMED_FILES])) + more
@@ -122,7 +132,7 @@ def _some(files: Sequence[str]) -> str:
 def _rank_in_name(file: str) -> int | None:
     """The file's own name comes before its folder's."""
     folder, name = os.path.split(file)
-    found = _RANK_IN_NAME.search(name) or _RANK_IN_NAME.fullmatch(os.path.basename(folder))
+    found = RANK_IN_NAME.search(name) or RANK_IN_NAME.fullmatch(os.path.basename(folder))
     return int(found[1]) if found else None
 
 
@@ -231,8 +241,7 @@ def _outcome(chosen: dict[int, ReadTrace], is_whole_job: bool, skipped: int = 0)
     waits = waits_by_rank(calls)
     rows = tuple(_row(rank, trace, calls[rank], waits[rank]) for rank, trace in chosen.items())
     reports = {rank: trace.report for rank, trace in chosen.items()}
-    host_seconds = min(trace.host_seconds for trace in chosen.values())
-    return _Outcome(waits, rows, *verdict(rows, reports, host_seconds, is_whole_job))
+    return _Outcome(waits, rows, *verdict(rows, reports, waits, is_whole_job))
 
 
 def _allowing_for_the_start(whole: _Outcome, chosen: dict[int, ReadTrace], is_whole_job: bool) -> _Outcome:
@@ -254,6 +263,8 @@ def _row(rank: int, trace: ReadTrace, compared: Sequence[CollectiveCall], waits:
         rank=rank,
         file=trace.file,
         **({} if time is None else {name: getattr(time, name) for name in _CLOCK}),
+        host_span=trace.host_seconds,
+        loading=trace.loading_seconds,
         in_collectives=sum(call.nanoseconds for call in trace.calls) / 1e9,
         matched=waits.matched,
         unmatched_seconds=(sum(call.nanoseconds for call in compared) - waits.matched_time) / 1e9,

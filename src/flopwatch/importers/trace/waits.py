@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 
 from flopwatch.importers.trace.collectives import CollectiveCall
 from flopwatch.render import units
+from flopwatch.report import device_time as idle
 from flopwatch.report.ranks import RankRow
 from flopwatch.report.report import Report
 
@@ -22,11 +23,28 @@ _UNPAIRED = ("send", "receive", "send and receive", "unknown")
 _ROOTED = ("broadcast", "scatter", "reduce", "gather")
 
 _LEAST_MARGIN = 0.01
-"""Of the span."""
+_NOTABLE = 0.05
+"""Both of the span."""
 _NEAR_TIE = 0.1
 _CAUSE = 0.25
 """Both of the straggler's margin."""
+_FEW_COLLECTIVES = 10
 _NAMED_RANKS = 6
+
+_IDLE_WHEN = {
+    idle.LAUNCHING: "while the host launches kernels too slowly to keep it busy",
+    idle.HOST_WORK: "while the host does other work and launches nothing",
+    idle.LOADING: "while the host loads data",
+    idle.COMPILING: "while the host is in torch.compile",
+    idle.SYNCHRONISING: "while the host is in a call that waits for the device",
+    idle.AFTER_SYNC: "after the host has waited for the device, until its next launch",
+    idle.COPYING: "while the host starts copies",
+    idle.ALLOCATING: "while the host allocates or frees device memory",
+    idle.SLOW_LAUNCH: "in slow launches, as when a kernel is first used",
+    idle.QUEUED: "between kernels that were already launched, so the host is not the cause",
+    idle.LONG_QUEUED: "with its next kernel launched long before, so it may have run work that the trace lacks",
+    idle.NOT_RECORDED: "before kernels whose launches the trace lacks",
+}
 
 
 _Series = list[list[CollectiveCall]]
@@ -43,6 +61,7 @@ class Waits:
     came_last: int = 0
     assumed: int = 0
     """The matched calls whose group the trace does not name."""
+    waited_by_step: Counter[int | None] = field(default_factory=Counter)
 
 
 def waits_by_rank(calls: Mapping[int, Sequence[CollectiveCall]]) -> dict[int, Waits]:
@@ -93,29 +112,29 @@ def _add(together: Sequence[CollectiveCall], waits: Sequence[Waits]) -> None:
     shortest = min(times)
     if not shortest:  # A recording ended before its kernel ran.
         return
-    has_last = together[0].kind not in _ROOTED and times.count(shortest) == 1
+    has_last = together[0].kind not in _ROOTED and max(times) > shortest
     for call, own in zip(together, waits, strict=True):
         own.matched += 1
         own.matched_time += call.nanoseconds
         own.waited += call.nanoseconds - shortest
+        own.waited_by_step[call.step] += call.nanoseconds - shortest
         own.came_last += has_last and call.nanoseconds == shortest
         own.assumed += call.is_group_assumed or (not call.group and call.group_size != len(together))
 
 
 def verdict(
-    rows: Sequence[RankRow], reports: Mapping[int, Report], host_seconds: float, is_whole_job: bool
+    rows: Sequence[RankRow], reports: Mapping[int, Report], waits: Mapping[int, Waits], is_whole_job: bool
 ) -> tuple[int | None, str]:
     """The straggler, and the sentences that say so.
 
     It is the rank that waited least. That holds across groups too: a rank that it delays in one has waited there.
-    `host_seconds` stands for the span where there is no device.
     """
     waited = {row.rank: row.waited for row in rows if row.waited is not None}
     if len(waited) < 2:
         return None, f"No straggler can be named: {_why_nothing_matched(rows)}."
     late, *others = sorted((row for row in rows if row.rank in waited), key=lambda row: waited[row.rank])
     least, usual = waited[late.rank], median(waited[row.rank] for row in others)
-    span = median(row.span or host_seconds for row in (late, *others))
+    span = median(row.span or row.host_span for row in (late, *others))
     margin, noise = usual - least, _LEAST_MARGIN * span
     among = "" if is_whole_job else f" among these {len(waited):,} ranks"
     if len(waited) < len(rows):
@@ -124,6 +143,11 @@ def verdict(
     # Any of the time that could not be matched may have been waiting, and would then turn the order.
     unmatched = [row.unmatched_seconds for row in (late, *others)]
     if margin <= noise and max(unmatched) - min(unmatched) <= noise:
+        if least >= _NOTABLE * span:
+            return None, (
+                f"No single straggler{among}: the ranks take turns to be late, and each waits for the others for "
+                f"{units.seconds(least)} or more, {units.share(least, span)} of the span."
+            )
         reason = f"their waits differ by no more than {_LEAST_MARGIN:.0%} of the span"
         if (extra := waited[others[-1].rank] - least) > noise:
             reason = f"most wait about equally long, though rank {others[-1].rank} waited {units.seconds(extra)} longer"
@@ -139,12 +163,50 @@ def verdict(
         f"The straggler{among} is rank {late.rank}: the other{'s' * (len(others) > 1)} waited "
         f"{units.seconds(margin)} longer{' (median)' * (len(others) > 1)}{last * bool(late.came_last)}.",
         _cause(late, others, reports, margin),
+        _one_step(late.rank, {rank: waits[rank] for rank in waited}, margin, noise)
+        or _doubt(late.matched, least, margin, span),
     ]
     if near := [row.rank for row in others if waited[row.rank] - least <= _NEAR_TIE * margin]:
         sentences.append(f"Nearly as late: {named_ranks(near)}.")
     if not is_whole_job:
         sentences.append("A rank that was not read may be later still.")
     return late.rank, " ".join(filter(None, sentences))
+
+
+def _one_step(late: int, waits: Mapping[int, Waits], margin: float, noise: float) -> str:
+    """A stall that happened once is another fault than a rank that is always slow."""
+
+    def lead(rank: int, waited: Mapping[int, int]) -> float:
+        return (median(time for other, time in waited.items() if other != rank) - waited[rank]) / 1e9
+
+    steps = [step for step in waits[late].waited_by_step if step is not None]
+    # Where the ranks take turns, any of its late steps would seem to be the one.
+    if len(steps) < 2 or waits[late].waited / 1e9 > margin:
+        return ""
+    worst = max(steps, key=lambda step: lead(late, {rank: own.waited_by_step[step] for rank, own in waits.items()}))
+    rest = {rank: own.waited - own.waited_by_step[worst] for rank, own in waits.items()}
+    if lead(late, rest) > _NEAR_TIE * margin:
+        return ""
+    text = f"That comes from one step of {len(steps):,}, ProfilerStep#{worst}."
+    usual = min(rest, key=rest.__getitem__)
+    if usual != late and (by := lead(usual, rest)) > noise:
+        text += f" In the rest, rank {usual} is the latest, by {units.seconds(by)}."
+    return text
+
+
+def _doubt(collectives: int, own_wait: float, margin: float, span: float) -> str:
+    """The straggler's own wait shows how much the ranks' order varies."""
+    if collectives < _FEW_COLLECTIVES and (margin < _NOTABLE * span or own_wait > _CAUSE * margin):
+        return (
+            f"The evidence is thin: {units.share(margin, span)} of the span, over "
+            f"{units.plural(collectives, 'collective')}, may be chance. Record more steps."
+        )
+    if own_wait > max(margin, _NOTABLE * span):
+        return (
+            f"More is lost because the ranks take turns to be late: even this one waited {units.seconds(own_wait)}, "
+            f"{units.share(own_wait, span)} of the span."
+        )
+    return ""
 
 
 def named_ranks(ranks: Sequence[int]) -> str:
@@ -156,7 +218,7 @@ def _why_nothing_matched(rows: Sequence[RankRow]) -> str:
     if len(rows) < 2:
         return "that takes the traces of two ranks or more"
     if not any(row.in_collectives for row in rows):
-        return "the traces hold no collectives"
+        return "the traces hold no collectives. If they are of separate runs, compare two with `flopwatch diff`"
     return "no collective could be matched across the ranks. The traces may be of different steps or jobs"
 
 
@@ -164,7 +226,10 @@ def _cause(late: RankRow, others: Sequence[RankRow], reports: Mapping[int, Repor
     own = reports[late.rank].device_time
     rest = [time for row in others if (time := reports[row.rank].device_time)]
     if own is None or not rest:
-        return ""
+        loading = late.loading - median(row.loading for row in others)
+        if loading >= _CAUSE * margin:
+            return f"It spends {units.seconds(loading)} longer loading data."
+        return "No DataLoader accounts for that."
 
     def beyond(name: str) -> float:
         return float(getattr(own, name) - median(getattr(time, name) for time in rest))
@@ -178,7 +243,9 @@ def _cause(late: RankRow, others: Sequence[RankRow], reports: Mapping[int, Repor
         for cause, seconds in own.idle_by_cause.items()
     }
     most = max(host, key=host.__getitem__, default="")
-    doing = f" ({most}: +{units.seconds(host[most])})" if most else ""
+    doing = ""
+    if most in _IDLE_WHEN:
+        doing = f", {'mostly' if host[most] > beyond('idle') / 2 else 'partly'} {_IDLE_WHEN[most]}"
     causes[f"is idle {units.seconds(beyond('idle'))} longer{doing}"] = beyond("idle")
-    found = [text for text in sorted(causes, key=lambda text: -causes[text]) if causes[text] >= _CAUSE * margin]
+    found = [text for text, seconds in causes.items() if seconds >= _CAUSE * margin]
     return f"Its device {' and '.join(found)}." if found else ""

@@ -41,6 +41,7 @@ class ReadTrace(NamedTuple):
     world_size: int | None
     calls: list[CollectiveCall]
     host_seconds: float
+    loading_seconds: float
 
 
 class _Ended(NamedTuple):
@@ -84,7 +85,8 @@ def _read(file: str, step: int | None, max_gb: float) -> ReadTrace | InputError:
         reader = TraceReader(file, step, max_gb, None, quiet=True)
     except InputError as error:
         return InputError(str(error))  # Without the traceback, whose frames hold the events.
-    return ReadTrace(file, reader.report, reader.rank, reader.world_size, reader.collective_calls, reader.host_seconds)
+    times = reader.host_seconds, reader.loading_seconds
+    return ReadTrace(file, reader.report, reader.rank, reader.world_size, reader.collective_calls, *times)
 
 
 def _in_workers(
