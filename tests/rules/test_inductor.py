@@ -2,7 +2,8 @@
 
 import pytest
 
-from flopwatch.rules.table import NO_RULE, find
+from flopwatch.report.call import Call
+from flopwatch.rules.table import NO_RULE, find, price
 from tests.rules.recorded import bf16, charged, f32, figures, fp8, i8, i64
 
 X = bf16(6, 10)
@@ -27,6 +28,8 @@ PRICED = {
     "no dot": ("per_fused__scaled_dot_product_flash_attention_sum_0", (X, f32(6), 6, 10), (0, 60, 144)),
     "a scan": ("spl_fused_cumsum_0", (X, X, 6, 10), (0, 60, 240)),
     "matrix and vector": ("red_fused_mm_0", (bf16(1, 10), X, bf16(1, 6), 6, 10), (60, 0, 152)),
+    "the same, named for its bias": ("per_fused_addmm_5", (bf16(1, 10), X, bf16(1, 6), 6, 10), (60, 0, 152)),
+    "a bias before a norm": ("per_fused_addmm_mean_0", (X, bf16(10), X, 6, 10), (0, 2 * 60, 260)),
     "foreach": ("for_fused_0", (X, bf16(7), X, bf16(7)), (0, 134, 268)),
     "mm": ("tem_fused_mm_0", (X, bf16(10, 7), bf16(6, 7), 1, 1, 1), (420, 0, 120 + 140 + 84)),
     "before views": ("tem_fused_mm_t_view_0", (bf16(2, 3, 10), bf16(7, 10), bf16(6, 7)), (420, 0, 344)),
@@ -76,3 +79,16 @@ def test_a_template_counts_under_the_dtype_that_it_multiplies_in():
 
     assert (scaled.macs, scaled.dtype) == (420, "float8_e4m3fn")
     assert (widened.macs, widened.dtype) == (420, "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("red_fused_addmm_relu_0", (bf16(6), bf16(1, 10), X, bf16(1, 6), 6, 10)),
+        ("red_fused_addmm_0", (bf16(2, 10), X, bf16(2, 6), 12, 10)),
+        ("poi_fused_bmm_0", (bf16(9, 1, 4), bf16(9, 4, 4), bf16(9, 1, 4), 36)),
+        ("poi_fused_bmm_0", (bf16(9, 4, 4), bf16(9, 4, 4), bf16(9, 4, 4), 144)),
+    ],
+)
+def test_a_product_that_is_written_out_never_has_zero_macs(name, args):
+    assert "may hold a matrix product" in price(Call(f"triton::triton_{name}", args))[0].uncounted

@@ -135,3 +135,24 @@ def test_gloo_has_its_time_on_a_thread_of_its_own(read):
     report = read(events, rank=1, world_size=2)
 
     assert (figures(report), report.collectives[0].seconds) == ([("all-reduce", 100, 2, False)], 10e-6)
+
+
+def test_the_kernels_of_one_collective_share_its_payload(read):
+    kernels = [*launched(GENERIC, 2, 100, 500, 7), *launched(GENERIC, 5, 600, 5, 8)]
+
+    report = read([annotation("nccl:all_reduce", 0, (1000,)), *kernels], rank=0, world_size=2)
+
+    assert [(each.payload_bytes, each.calls, each.shortest_seconds) for each in report.collectives] == [
+        (2000, 1, 505e-6)
+    ]
+    assert report.communicated_bytes == 2000
+
+
+@pytest.mark.filterwarnings("ignore::flopwatch.errors.UncountedWarning")
+@pytest.mark.parametrize(
+    ("dtype", "payload"), [("ComplexFloat", 80), ("Float8_e4m3fn", 10), ("Long", 80), ("New", None)]
+)
+def test_the_payload_follows_the_dtype(dtype, payload, read):
+    report = read(launched(GENERIC, 5, 100, 8, 7, **described("allreduce", 10, 10) | {"dtype": dtype}))
+
+    assert report.collectives[0].payload_bytes == payload

@@ -48,7 +48,7 @@ def test_streams_that_overlap_count_once(tmp_path):
     assert microseconds(time, "communication", "exposed_communication", "copies", "exposed_copies") == [50, 30, 35, 30]
     assert time.priced_share == pytest.approx(35 / 50)
     assert report.phase("forward").device_time is None
-    assert [(stream.name, stream.columns()[:2]) for stream in time.streams] == [
+    assert [(stream.name, tuple(map(tuple, stream.columns()[:2]))) for stream in time.streams] == [
         ("7", ((0, 75_000, 115_000), (40_000, 25_000, 10_000))),
         ("8", ((35_000,), (15_000,))),
         ("9", ((30_000,), (50_000,))),
@@ -356,7 +356,7 @@ def test_a_saved_sample_loads():
     report = fw.load(SAMPLE)
 
     assert microseconds(report.device_time, "span", "idle", "exposed_communication") == [200, 90, 30]
-    assert report.device_time.streams[2].columns()[:2] == ((30_000,), (50_000,))
+    assert [list(each) for each in report.device_time.streams[2].columns()[:2]] == [[30_000], [50_000]]
     assert (report.device_time.steps[0].number, report.collectives[0].kind) == (1, "all-reduce")
 
 

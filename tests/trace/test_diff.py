@@ -188,3 +188,18 @@ def test_a_trace_against_a_count_has_no_times():
 
     assert (changes.device_time, changes.kernels, changes.operators) == ({}, (), ())
     assert "Device time" not in str(changes)
+
+
+def test_counts_are_not_shared_among_steps_that_do_not_hold_them():
+    def with_a_kernel_outside(name, steps):
+        job = Job(1)
+        for number in range(steps):
+            with job.step(number):
+                job.kernel(0, "aten::mm", GEMM, 100, (3, 4), (4, 5))
+        job.load_data(0, 1000)
+        job.kernel(0, "aten::mm", GEMM, 100, (30, 4), (4, 5))
+        return job.write(Path(), name, states_rank=False)[0]
+
+    changes = fw.diff(with_a_kernel_outside("four.json", 4), with_a_kernel_outside("one.json", 1))
+
+    assert "work outside its steps" in changes.why_no_counts and "macs" not in changes.totals

@@ -35,6 +35,10 @@ READABLE = {
     "invalid bytes in a name": TEXT.encode().replace(b"python", b"pyth\xff\xfen"),
     "brackets in a name": TEXT.replace("python", '\\"' + "[" * 500 + "\\\\").encode(),
     "whole numbers with a point": TEXT.replace("[3, 4]", "[3.0, 4.0]").encode(),
+    "odd events of other kinds": json.dumps(
+        [{"ph": "M", "ts": ""}, {"ph": "i", "ts": 1.7e18}, *EVENTS, {"ph": "C", "args": [1]}]
+    ).encode(),
+    "odd sequence numbers": TEXT.replace('"External id": 1,', '"External id": 1, "Sequence number": [1],').encode(),
     "a long integer": TEXT.replace("211", "9" * 9000).encode(),
     "a bandwidth of inf": TEXT.replace('"cbid": 211', '"GB/s": inf, "blocks": -nan').encode(),
     "a Windows path": TEXT.replace("python", "torch\\cuda\\__init__.py").encode(),

@@ -18,14 +18,13 @@ from flopwatch.render.totals import (
     TIME_COLUMNS,
     flops_cell,
     grouped,
-    is_trace,
     modules_are_timed,
     shown_path,
     sum_of,
     totals_table,
 )
 from flopwatch.render.tree import ModuleNode, fold_repeats, walk
-from flopwatch.report.report import Report
+from flopwatch.report.report import Report, is_trace
 
 _MOST_ROWS = 45
 _MOST_SIBLINGS = 24

@@ -17,7 +17,6 @@ from flopwatch.render.totals import (
     amount,
     grouped,
     has_no_counts,
-    is_trace,
     operators_are_timed,
     phase_totals,
     share,
@@ -27,7 +26,7 @@ from flopwatch.render.totals import (
 )
 from flopwatch.render.tree import ModuleNode, fold_repeats, module_tree, walk
 from flopwatch.report.records import OVERHEAD
-from flopwatch.report.report import Report
+from flopwatch.report.report import Report, is_trace
 
 _SHOWN_GAPS = 20
 _SHOWN_TIMED_GAPS = 8

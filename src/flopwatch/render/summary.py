@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from flopwatch.render import units
 from flopwatch.render.document import Fact
-from flopwatch.render.totals import grouped, has_no_counts, is_trace, sum_of
+from flopwatch.render.totals import grouped, has_no_counts, sum_of
 from flopwatch.report.records import OVERHEAD, Memory, Row
-from flopwatch.report.report import Report
+from flopwatch.report.report import Report, is_trace
 from flopwatch.rules.table import NO_RULE
 
 ROOT_NAME = "(root)"
@@ -100,7 +100,7 @@ def figures(report: Report) -> list[Figure]:
         found.insert(
             2, Figure("Model FLOPs", units.flops(model_flops), model_flops, "forward + backward, as in papers")
         )
-    if not is_trace(report):
+    if report.params or report.run.device:  # A trace knows neither.
         found.append(Figure("Parameters", units.count(report.params), report.params, _tied_remark(report)))
     for label, part, remark in (
         ("Trainable", report.trainable_params, ""),
@@ -174,7 +174,7 @@ def gaps(report: Report) -> list[UncountedCalls]:
 
 
 def uncounted_cure(report: Report) -> str:
-    if not is_trace(report) or report.timing is None:
+    if not is_trace(report):
         return UNCOUNTED_CURE
     if has_no_counts(report):
         return "For FLOPs, record the CPU's operators with record_shapes=True, and without CUDA graphs."

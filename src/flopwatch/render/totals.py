@@ -11,7 +11,7 @@ from flopwatch.render.document import Cell, Table, Text
 from flopwatch.report import paths
 from flopwatch.report.call import PHASES
 from flopwatch.report.records import ModuleRecord, Row
-from flopwatch.report.report import Report
+from flopwatch.report.report import Report, is_trace
 
 _LARGE_SHARE = 0.2
 
@@ -148,14 +148,9 @@ def share(part: float | None, whole: float | None) -> Cell:
     return Text(units.share(part, whole), "strong" if part >= _LARGE_SHARE * whole else "plain")
 
 
-def is_trace(report: Report) -> bool:
-    """A trace knows neither parameters nor where the model was."""
-    return not report.params and not report.run.device
-
-
 def has_no_counts(report: Report) -> bool:
     """As in a trace without shapes, whose totals of 0 would be wrong."""
-    return is_trace(report) and report.timing is not None and not report.flops and bool(report.uncounted)
+    return is_trace(report) and not report.flops and bool(report.uncounted)
 
 
 def shown_path(report: Report, path: str, width: int) -> str:

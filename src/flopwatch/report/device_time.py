@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import base64
 import struct
+import sys
 import zlib
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -25,7 +27,8 @@ SLOW_LAUNCH = "in a slow launch"
 QUEUED, LONG_QUEUED, NOT_RECORDED = "ahead of the device", "far ahead of the device", "not recorded"
 """The keys of `DeviceTime.idle_by_cause`."""
 
-MOST_STREAM_EVENTS = 50_000_000
+MOST_EVENTS = 20_000_000
+"""In all of a report's streams. A trace of more kernels, some 15 GB, gets no timeline."""
 
 # What crosses the slowest link for each byte of payload, as NCCL's benchmarks define bus bandwidth: a factor, and
 # whether a rank's own share of the payload stays where it is.
@@ -135,16 +138,19 @@ class Stream:
         packed = base64.b64encode(zlib.compress(columns, 1)).decode()
         return cls(device=device, name=name, events=len(waits), packed=packed)
 
-    def columns(self) -> tuple[tuple[int, ...], ...]:
+    def columns(self) -> tuple[array[int], ...]:
         """The three columns. Raises ValueError if `packed` is damaged."""
-        layout = struct.Struct(f"<{min(self.events, MOST_STREAM_EVENTS)}q")
+        size = 24 * min(self.events, MOST_EVENTS)
         try:
-            content = zlib.decompressobj().decompress(base64.b64decode(self.packed, validate=True), 3 * layout.size + 1)
+            content = zlib.decompressobj().decompress(base64.b64decode(self.packed, validate=True), size + 1)
         except zlib.error as error:
             raise ValueError(error) from None
         if not self.events or len(content) != 24 * self.events:
             raise ValueError("the columns do not have the stated length")
-        return tuple(layout.iter_unpack(content))
+        columns = tuple(array("q", content[start : start + size // 3]) for start in range(0, size, size // 3))
+        for column in columns if sys.byteorder == "big" else ():
+            column.byteswap()
+        return columns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +159,8 @@ class DeviceTime(TimeSplit):
 
     launched_earlier: float = 0.0
     """The busy time of kernels that were launched before the recording began. They are in no row, and unpriced."""
+    outside_steps: float = 0.0
+    """The busy time of those that were launched during the recording, and in no ProfilerStep."""
     steps: tuple[StepTime, ...] = ()
     idle_by_cause: dict[str, float] = field(default_factory=dict)
     """What the host did while the device was idle, the longest first. It adds up to `idle`."""

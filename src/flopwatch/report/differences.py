@@ -16,7 +16,7 @@ from flopwatch.errors import InputError
 from flopwatch.files import PathLike
 from flopwatch.report import paths
 from flopwatch.report.device_time import DeviceTime
-from flopwatch.report.report import Report
+from flopwatch.report.report import Report, is_trace
 from flopwatch.report.saved import COUNTS, load
 
 _TOTALS = (*COUNTS, "peak_bytes", "seconds")
@@ -148,9 +148,12 @@ class Diff:
     def why_no_counts(self) -> str:
         """Why MACs, FLOPs and bytes are not compared, as when one trace has no shapes. Empty if they are."""
         sides = {"old": self.old, "new": self.new}
-        if empty := [side for side, each in sides.items() if _is_trace(each) and each.uncounted and not each.flops]:
+        if empty := [side for side, each in sides.items() if is_trace(each) and each.uncounted and not each.flops]:
             which = "neither trace has" if len(empty) > 1 else f"the {empty[0]} trace has no"
             return f"{which} priced arithmetic ({_main_reason(sides[empty[0]])})"
+        for side, each in sides.items():
+            if self.is_per_step and each.device_time is not None and each.device_time.outside_steps:
+                return f"the numbers of steps differ, and the {side} trace has work outside its steps (pick one --step)"
         old, new = map(_priced_share, sides.values())
         # Where both lack the same operators, the shares differ only because the times do.
         if (
@@ -208,7 +211,7 @@ class Diff:
                     f"{warning}. Old: {old.removesuffix('.') or 'none'}. New: {new.removesuffix('.') or 'none'}."
                 )
         before, after = self._notes_of(self.old, self.new), self._notes_of(self.new, self.old)
-        if _is_trace(self.old) and _is_trace(self.new):
+        if is_trace(self.old) and is_trace(self.new):
             # A trace's notes are findings, of which the other has no counterpart.
             own = (("old", before), ("new", after))
             found += [f"Of the {side} trace alone: {_first_notes(notes)}." for side, notes in own if notes]
@@ -282,7 +285,7 @@ class Diff:
             return _NUMBER.sub("", note) if self.device_time else note
 
         shared = set(map(gist, other.run.notes))
-        if _is_trace(report) and _is_trace(other):
+        if is_trace(report) and is_trace(other):
             shared.update(gist(note) for note in report.run.notes if note.startswith(_OF_ANY_TRACE))
         return [note for note in report.run.notes if gist(note) not in shared]
 
@@ -291,7 +294,9 @@ class Diff:
         if old is None or new is None:
             return ""
         if self.is_per_step:
-            return "The numbers of steps differ, so all figures are per step. Old: {:,}. New: {:,}.".format(*self.steps)
+            outside = " Work outside the steps is shared among them." if old.outside_steps or new.outside_steps else ""
+            numbers = "Old: {:,}. New: {:,}.".format(*self.steps)
+            return f"The numbers of steps differ, so all figures are per step. {numbers}{outside}"
         if all(self.steps):
             return ""
         is_counted = self.old.macs and self.new.macs and not self.why_no_counts
@@ -329,17 +334,13 @@ def diff(old: Report | PathLike, new: Report | PathLike) -> Diff:
     return Diff(old if isinstance(old, Report) else load(old), new if isinstance(new, Report) else load(new))
 
 
-def _is_trace(report: Report) -> bool:
-    return report.timing is not None and not report.params and not report.run.device
-
-
 def _priced_share(report: Report) -> float | None:
     """Of the time in operators that compute or move data. None where only a trace could tell."""
     if not report.uncounted:
         return 1.0
     unpriced = sum(row.seconds or 0.0 for row in report.rows if row.uncounted is not None)
     priced = sum(row.seconds or 0.0 for row in report.rows if (row.flops or row.bytes) and not row.communicated_bytes)
-    return priced / (priced + unpriced) if _is_trace(report) and priced + unpriced else None
+    return priced / (priced + unpriced) if is_trace(report) and priced + unpriced else None
 
 
 def _main_reason(report: Report) -> str:

@@ -230,6 +230,11 @@ class Report:
         )
 
 
+def is_trace(report: Report) -> bool:
+    """A trace has times, and knows neither parameters nor where the model was."""
+    return report.timing is not None and not report.params and not report.run.device
+
+
 def with_notes(report: Report, *notes: str) -> Report:
     """The report with more assumptions or limits, each said once."""
     return replace(report, run=replace(report.run, notes=tuple(dict.fromkeys((*report.run.notes, *notes)))))

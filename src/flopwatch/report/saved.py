@@ -20,6 +20,7 @@ from flopwatch.files import PathLike
 from flopwatch.report import paths
 from flopwatch.report.call import Call, Cost, TensorSpec
 from flopwatch.report.decoding import MismatchError, decoder_for
+from flopwatch.report.device_time import MOST_EVENTS
 from flopwatch.report.report import Report
 from flopwatch.version import __version__
 
@@ -173,8 +174,12 @@ def _check_streams(report: Report) -> None:
     """The page unpacks them as they are."""
     if (time := report.device_time) is None:
         return
+    events, most = 0, min(sum(kernel.calls for kernel in time.kernels), MOST_EVENTS)
     for index, stream in enumerate(time.streams):
+        events += stream.events
         try:
+            if events > most:
+                raise ValueError
             waits, lengths, kernels = stream.columns()
             if min(*map(min, (waits, lengths, kernels))) < 0 or max(kernels) >= len(time.kernels):
                 raise ValueError

@@ -182,8 +182,9 @@ def left_out(reasons: Mapping[str, str]) -> str:
 def _length(timeline: Timeline, roots: Sequence[Event], loading: Sequence[Stretch]) -> int:
     """From the first event to the last, on any thread or device."""
     events = (*roots, *timeline.kernels, *timeline.cpu_collectives)
-    others = [moment for each in (*loading, *timeline.steps.values()) for moment in (each[0], each[1])]
-    return int(max([*map(attrgetter("end"), events), *others]) - min([*map(attrgetter("start"), events), *others]))
+    spans = [*((start, end) for start, end, _ in loading), *timeline.steps.values()]
+    spans.append((min(map(attrgetter("start"), events)), max(map(attrgetter("end"), events))))
+    return max(end for _, end in spans) - min(start for start, _ in spans)
 
 
 def _method(timeline: Timeline, host_seconds: float, step: int | None) -> str:
@@ -203,6 +204,6 @@ def _add_collectives_without_rows(collectives: Collectives, timeline: Timeline) 
     sending = [kernel for kernel in timeline.kernels if kernel.name.kind == COMMUNICATION]
     for kernel in sending:
         if kernel.issued is None:
-            collectives.add(recorded(None, kernel), None, kernel.end - kernel.start)
+            collectives.add(recorded((), kernel), None, kernel.end - kernel.start)
     for event in () if sending else timeline.cpu_collectives:
-        collectives.add(recorded(event, None), event.start, event.end - event.start)
+        collectives.add(recorded([event.label], None), event.start, event.end - event.start)

@@ -9,15 +9,26 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from flopwatch.importers.trace.arguments import NO_SHAPES, arguments_of, call_of
 from flopwatch.importers.trace.checkpoints import recomputed_children, stopped_operator
-from flopwatch.importers.trace.collectives import Collectives, recorded
+from flopwatch.importers.trace.collectives import Collectives, recorded_in
 from flopwatch.importers.trace.composites import COMPOSITES
 from flopwatch.importers.trace.kernels import Kernel, KernelName
 from flopwatch.importers.trace.places import Context, Places
-from flopwatch.importers.trace.timeline import BACKWARD_NODE, COMPILED_GRAPH, HANDLERS, NONE, Event, Label, Timeline
+from flopwatch.importers.trace.timeline import (
+    BACKWARD_NODE,
+    COLLECTIVE,
+    COLLECTIVE_CALL,
+    COMPILED_GRAPH,
+    HANDLERS,
+    NONE,
+    Event,
+    Label,
+    Timeline,
+)
 from flopwatch.report.call import Call, CannotPriceError, Cost, TensorSpec
 from flopwatch.report.device_time import COMMUNICATION, COPY
 from flopwatch.report.records import HOST_COPY
@@ -266,12 +277,18 @@ class TimelineCalls:
             self._add(event, call or BETWEEN_OPERATORS, context, own_time, (), () if call is None else positions)
             return
         kernels = event.kernels
+        if call is None and not kernels:
+            return
         if call is not None:
             self._add(event, call, context, 0, [kernel for kernel in kernels if not kernel.is_replayed], positions)
-        for kernel in kernels:
-            if call is None or kernel.is_replayed:
-                index = self._without_operator(kernel.name, kernel.copied_bytes, kernel.is_replayed)
-                self._add(None if kernel.is_replayed else event, index, context, 0, (kernel,), ())
+        alone = [kernel for kernel in kernels if call is None or kernel.is_replayed]
+        # The event describes a collective only if it is about that one, and not a module or a node around many.
+        is_collective = event.label.name.startswith((*COLLECTIVE, COLLECTIVE_CALL))
+        sending = [kernel for kernel in alone if is_collective and kernel.name.communicates and not kernel.is_replayed]
+        others = ([kernel] for kernel in alone if not sending or not kernel.name.communicates or kernel.is_replayed)
+        for own in chain([sending] if sending else (), others):
+            index = self._without_operator(own[0].name, own[0].copied_bytes, own[0].is_replayed)
+            self._add(event if own is sending else None, index, context, 0, own, ())
 
     def _add(
         self,
@@ -310,15 +327,14 @@ class TimelineCalls:
     def _add_collectives(self, event: Event | None, call: int, kernels: Sequence[Kernel]) -> int:
         """Returns the call that stands for the work: one with the payload, if only the events inside record that."""
         charge = self.tally.price(call)[0]
-        sending = [kernel for kernel in kernels if kernel.name.communicates]
-        found = [recorded(event, kernel) for kernel in sending]
+        found = recorded_in(event, [kernel for kernel in kernels if kernel.name.communicates])
         if self._collectives is not None:
-            payload = charge.communicated_bytes or None if len(sending) == 1 else None
-            for kernel, each in zip(sending, found, strict=True):
-                self._collectives.add(each, kernel.issued, kernel.end - kernel.start, payload)
+            payload = charge.communicated_bytes or None if len(found) == 1 else None
+            for each, own in found:
+                self._collectives.add(each, own[0].issued, sum(kernel.end - kernel.start for kernel in own), payload)
         only_sends = all(each.name.kind in (COMMUNICATION, COPY) for each in kernels)
         if charge.uncounted and len(found) == 1 and only_sends:
-            return self.tally.index_of(found[0].call(charge.op))
+            return self.tally.index_of(found[0][0].call(charge.op))
         return call
 
     def _add_kernel_call(self, name: KernelName, copied_bytes: int, is_replayed: bool) -> int:

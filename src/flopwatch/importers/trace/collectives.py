@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from flopwatch.importers.trace.arguments import arguments_of
@@ -34,7 +35,8 @@ _KINDS = {
     "reduce": (r"reduce", "c10d::reduce_"),
 }
 _DTYPES = {"float": "float32", "double": "float64", "half": "float16", "long": "int64", "int": "int32"}
-_DTYPES |= {"short": "int16", "char": "int8", "byte": "uint8"}
+_DTYPES |= {"short": "int16", "char": "int8", "byte": "uint8", "bool": "uint8"}
+_DTYPES |= {"complexhalf": "complex32", "complexfloat": "complex64", "complexdouble": "complex128"}
 _NO_SIZE = "the trace does not record how much it sends"
 
 
@@ -79,9 +81,29 @@ class Recorded(NamedTuple):
         return Call(op if op.startswith("c10d::") else usual, (self.received, self.sent))
 
 
-def recorded(event: Event | None, kernel: Kernel | None) -> Recorded:
-    """From the kernel's arguments, or those of the events from `event` down to its launch: releases differ in where."""
-    labels = [] if event is None else [each.label for each in _leading_to(event, kernel)]
+def recorded_in(event: Event | None, kernels: Sequence[Kernel]) -> list[tuple[Recorded, list[Kernel]]]:
+    """The collectives that these kernels ran, each with its kernels. They are the event's own, or lie inside it."""
+    around: dict[Kernel, tuple[Label, ...]] = dict.fromkeys(kernels, ())
+    owners: dict[Kernel, object] = {}
+    pending: list[tuple[Event, tuple[Label, ...]]] = [] if event is None else [(event, ())]
+    while pending:
+        inner, outer = pending.pop()
+        labels = (*outer, inner.label)
+        annotations = [child.label for child in inner.children if child.label.name.startswith(COLLECTIVE)]
+        # An annotation stands for one collective, however many kernels that takes.
+        is_one = len(annotations) == 1 or inner.label.name.startswith(COLLECTIVE)
+        for kernel in inner.kernels:
+            if kernel in around:
+                around[kernel], owners[kernel] = (*labels, *annotations[:1]), inner if is_one else kernel
+        pending += [(child, labels) for child in inner.children if child.kernels or child.children]
+    groups: dict[object, list[Kernel]] = defaultdict(list)
+    for kernel in kernels:
+        groups[owners.get(kernel, kernel)].append(kernel)
+    return [(recorded(around[group[0]], group[0]), group) for group in groups.values()]
+
+
+def recorded(labels: Sequence[Label], kernel: Kernel | None) -> Recorded:
+    """From the kernel's arguments, or those of the events around it, outermost first: releases differ in where."""
     described = next(filter(None, [kernel and kernel.collective, *(label.collective for label in labels)]), None)
     names = [str(described.collective) if described else ""]
     names += [label.name for label in labels if label.name.startswith(COLLECTIVE)]
@@ -90,14 +112,7 @@ def recorded(event: Event | None, kernel: Kernel | None) -> Recorded:
     return _from_description(kind, described) if described else _from_inputs(kind, labels)
 
 
-def _leading_to(event: Event, kernel: Kernel | None) -> list[Event]:
-    """The event, those inside it that hold the kernel, and the annotations inside the last of them."""
-    for child in event.children:
-        if kernel is not None and kernel not in event.kernels and kernel in child.all_kernels():
-            return [event, *_leading_to(child, kernel)]
-    return [event, *(child for child in event.children if child.label.name.startswith(COLLECTIVE))]
-
-
+@lru_cache(maxsize=1024)
 def _kind_in(name: str) -> str:
     spelled = name.lower().replace("_", "")
     return next((kind for kind, (pattern, _) in _KINDS.items() if re.search(pattern, spelled)), "")
@@ -105,8 +120,9 @@ def _kind_in(name: str) -> str:
 
 def _from_description(kind: str, args: Args) -> Recorded:
     dtype = _DTYPES.get(name := str(args.dtype).lower(), name)
+    has_width = any(map(str.isdigit, dtype))
     counts = [whole_number(args.elements_in), whole_number(args.elements_out)]
-    sent, received = (None if count is None or args.dtype is None else TensorSpec((count,), dtype) for count in counts)
+    sent, received = (None if count is None or not has_width else TensorSpec((count,), dtype) for count in counts)
     group = f"{args.group_name} {args.group_ranks}".strip()
     return Recorded(kind, sent, received, whole_number(args.group_size) or None, group)
 

@@ -10,7 +10,7 @@ from operator import attrgetter, sub
 
 from flopwatch.importers.trace.host import HostActivity
 from flopwatch.importers.trace.kernels import Kernel
-from flopwatch.report.device_time import COMMUNICATION, COPY, DeviceTime, Gap, KernelTime, StepTime, Stream
+from flopwatch.report.device_time import COMMUNICATION, COPY, MOST_EVENTS, DeviceTime, Gap, KernelTime, StepTime, Stream
 
 _GAPS = 10
 
@@ -47,6 +47,9 @@ def device_time(kernels: Iterable[Kernel], steps: Steps, host: HostActivity, ste
     return DeviceTime(
         **_split(chosen),
         launched_earlier=_union(kernel for kernel in chosen if kernel.issued is None) / 1e9,
+        outside_steps=0.0
+        if step is not None
+        else _union(each for each in by_step[None] if each.issued is not None) / 1e9,
         steps=tuple(
             StepTime(
                 **_split(by_step[number]),
@@ -59,7 +62,7 @@ def device_time(kernels: Iterable[Kernel], steps: Steps, host: HostActivity, ste
         idle_by_cause={cause: time / 1e9 for cause, time in _causes(gaps, host).most_common() if time},
         gaps=_longest(gaps, host, origin),
         kernels=totals,
-        streams=_streams(chosen, {(each.name, each.kind): index for index, each in enumerate(totals)}),
+        streams=_streams(chosen, totals) if len(chosen) <= MOST_EVENTS else (),
     )
 
 
@@ -144,7 +147,8 @@ def _sum(kernels: Sequence[Kernel]) -> float:
     return (sum(map(attrgetter("end"), kernels)) - sum(map(attrgetter("start"), kernels))) / 1e9
 
 
-def _streams(kernels: Sequence[Kernel], indices: Mapping[tuple[str, str], int]) -> tuple[Stream, ...]:
+def _streams(kernels: Sequence[Kernel], totals: Sequence[KernelTime]) -> tuple[Stream, ...]:
+    indices = {(each.name, each.kind): index for index, each in enumerate(totals)}
     by_stream: dict[tuple[object, object], list[Kernel]] = defaultdict(list)
     for kernel in kernels:
         by_stream[kernel.stream].append(kernel)

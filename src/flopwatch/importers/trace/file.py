@@ -138,13 +138,23 @@ class TraceFile:
             with suppress(msgspec.DecodeError, RecursionError):
                 return decoder.decode(b"[%b}]" % text[: cut.start()]), text[cut.end() - 1 :], False
         end, rest, is_closed = self._exact_cut(text)
+        array = _repaired(b"[%b]" % text[:end])
         try:
-            return decoder.decode(_repaired(b"[%b]" % text[:end])), text[rest:], is_closed
-        except msgspec.ValidationError as error:
-            place = re.search(r"`\$\[(\d+)\](.)", str(error))
-            if place is None or (place[2] == "`" and place[1] == "0" and not done):
-                raise self._no_trace("its array holds no events") from None
-            raise self.bad_event(done + int(place[1])) from None
+            return decoder.decode(array), text[rest:], is_closed
+        except msgspec.ValidationError:
+            entries = enumerate(msgspec.json.decode(array, type=list[msgspec.Raw]), done)
+            return [self._decoded_alone(*each, decoder) for each in entries], text[rest:], is_closed
+
+    def _decoded_alone(self, position: int, entry: msgspec.Raw, decoder: msgspec.json.Decoder[list[T]]) -> T:
+        """Only spans are read, so any other event may hold what it likes. It stands as an empty one."""
+        with suppress(msgspec.ValidationError):
+            return decoder.decode(b"[%b]" % entry)[0]
+        with suppress(msgspec.ValidationError):
+            if bytes(msgspec.json.decode(entry, type=dict[str, msgspec.Raw]).get("ph", b"")) != b'"X"':
+                return decoder.decode(b"[{}]")[0]
+        if position or bytes(entry).startswith(b"{"):
+            raise self.bad_event(position)
+        raise self._no_trace("its array holds no events")
 
     def _exact_cut(self, text: bytes) -> tuple[int, int, bool]:
         """Where the whole events end, where the rest begins, and whether the array ends there."""

@@ -70,6 +70,8 @@ def on_shared_modules(classes: Sequence[str]) -> str:
 
 def on_what_is_missing(timeline: Timeline) -> str:
     """And how to record it."""
+    if not timeline.has_operators and all(kernel.is_replayed for kernel in timeline.kernels):
+        return "All of the work is a graph's replay, so the trace gives times and no FLOPs. For those, run it eagerly."
     if not timeline.has_operators:
         return (
             "The trace holds the device's activity alone, so it gives times and no FLOPs. For those, record it with "

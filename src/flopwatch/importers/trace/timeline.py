@@ -30,6 +30,7 @@ HANDLERS = ("PythonDispatchMode", "PythonSubclass")
 """These stand between an operator and what a dispatch mode or a tensor subclass really runs for it."""
 COLLECTIVE = ("nccl:", "xccl:")
 """The one event of a collective that records the dtype."""
+COLLECTIVE_CALL = "record_param_comms"
 
 NONE = None
 """The sequence number of an event that has none."""
@@ -177,6 +178,7 @@ class Timeline:
 
     def _add_operator(self, entry: Entry, args: Args, start: int, end: int) -> None:
         label = self._labels.get(entry.name) or self._plain_label(entry.name, args)
+        sequence = NONE if args.sequence is None else whole_number(args.sequence)
         if label.op:
             if args.shapes or args.old_shapes:
                 self.has_shapes = True
@@ -185,7 +187,7 @@ class Timeline:
         elif args.forward_thread and not label.name.startswith(BACKWARD_NODE):
             name = f"{BACKWARD_NODE}{label.name}"  # Older releases mark a backward node in no other way.
             label = self._labels.get(name) or self._plain_label(name, args)
-        elif args.sequence is NONE and not label.moves_context and self._add_mark(entry, args, start, end):
+        elif sequence is NONE and not label.moves_context and self._add_mark(entry, args, start, end):
             return  # Older releases list annotations as operators.
         elif args.collective or label.name.startswith(COLLECTIVE):
             label = Label(label.name, arguments=pack_arguments(args), collective=_description(args))
@@ -193,7 +195,7 @@ class Timeline:
             self.has_modules = True
             label = self._variant(label, label.arguments, str(args.hierarchy))
         position = self._position if self._keeps_positions else None
-        self._threads[entry.pid, entry.tid].append(Event(label, start, end, args.sequence, args.external_id, position))
+        self._threads[entry.pid, entry.tid].append(Event(label, start, end, sequence, args.external_id, position))
 
     def _add_python_call(self, entry: Entry, args: Args, start: int, end: int) -> None:
         if entry.name.startswith(MODULE):

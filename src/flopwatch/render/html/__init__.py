@@ -24,7 +24,6 @@ from flopwatch.render.totals import (
     TIME_COLUMNS,
     Totals,
     has_no_counts,
-    is_trace,
     modules_are_timed,
     operators_are_timed,
     phase_totals,
@@ -34,7 +33,7 @@ from flopwatch.render.totals import (
 from flopwatch.render.tree import ModuleNode, fold_repeats, module_tree, walk
 from flopwatch.report.call import PHASES
 from flopwatch.report.records import OVERHEAD, Row
-from flopwatch.report.report import Report
+from flopwatch.report.report import Report, is_trace
 from flopwatch.version import __version__
 
 _PLACES = 6

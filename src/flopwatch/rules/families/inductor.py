@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from functools import cache
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 from flopwatch.report.call import Call, CannotPriceError, Cost, Part, TensorSpec
 from flopwatch.rules.families.normalization import (
@@ -55,6 +55,7 @@ _SLICING = {"slice", "select", "split", "split_with_sizes", "unbind", "narrow", 
 _PARTIAL_WORDS = {*_SLICING, "embedding", "index", "gather", "scatter", "take", "nll"}
 # Inductor may write these out as a multiplication and a sum.
 _DECOMPOSED = {"mm", "bmm", "mv", "addmv", "addr", "dot", "vdot", "matmul", "linear", "einsum", "weight_int8pack_mm"}
+_WITH_BIAS = {"addmm", "baddbmm"}
 _MATRIX_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "int_mm", "scaled_mm", "matmul", "linear"}
 _MAY_MULTIPLY = "it may hold a matrix product, whose size its arguments do not show"
 
@@ -135,7 +136,10 @@ def pointwise_kernel(call: Call) -> Cost:
     operands = [tensor for tensor in tensors if tensor.numel not in (steps, 1)]
     if not operators & _DECOMPOSED:
         operands = [tensor for tensor in operands if tensor.ndim > 1 and "addmm" in operators]
-    if len(tensors) > 2 and len(operands) > 1:
+    # With square matrices, one operand or both have the result's size.
+    is_product = bool(operators & {*_DECOMPOSED, *_WITH_BIAS}) and not _takes_parts(operators)
+    is_square = is_product and (not _flops_per_step(operators) or any(tensor.numel > steps for tensor in tensors))
+    if len(tensors) > 2 and (len(operands) > 1 or is_square):
         raise CannotPriceError(_MAY_MULTIPLY)
     return Cost(
         other_flops=_flops_per_step(operators) * steps, bytes=_traffic(call, operators, steps, [], full_buffers=2)
@@ -152,11 +156,14 @@ def reduction_kernel(call: Call) -> Cost:
     operators = _operators(call)
     rows, length = _last_integers(call, 2, 2)
     steps = _steps(call, operators, least_loops=2, full_buffers=1)
-    if not operators & _DECOMPOSED:
+    *operands, result = (tensor.numel for tensor in call.input_tensors)
+    # These are mostly listed for their bias alone. A product's operands have a row for each row and column of it.
+    has_operands = "baddbmm" in operators or any(a * b == steps * length for a, b in combinations(operands, 2))
+    with_bias = operators & _WITH_BIAS if result == rows and has_operands else set()
+    if not (products := operators & _DECOMPOSED | with_bias):
         moved = _traffic(call, operators, steps, [rows, length], full_buffers=1)
         return Cost(other_flops=_flops_per_step(operators) * steps, bytes=moved)
-    *operands, result = (tensor.numel for tensor in call.input_tensors)
-    is_alone = len(operators & _DECOMPOSED) == 1 and not _flops_per_step(operators)
+    is_alone = len(products) == 1 and not _flops_per_step(operators - with_bias)
     if not is_alone or (sorted(operands), result) != ([length, steps], rows):
         raise CannotPriceError(_MAY_MULTIPLY)
     return Cost(macs=steps, bytes=read_bytes(call))
