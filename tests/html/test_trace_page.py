@@ -61,7 +61,7 @@ def test_rates_and_time_lost_are_over_priced_work(open_page):
 
     tile = page.inner_text(".tiles .card").splitlines()
     assert tile[:3] == ["Kernel time", "10.0 ms", "500 GFLOP/s in priced work"]
-    assert "The counts leave out 25.0% of the compute time" in page.inner_text("#summary")
+    assert "The totals leave out work that took 50.0% of the time" in page.inner_text("#summary")
     table = module_table(page)
     figures = ("Time", "Priced", "FLOPs", "Achieved", "Lost", "Bound")
     # The least time is 2 ms of arithmetic, and 10 us to copy a MiB.

@@ -151,17 +151,18 @@ def test_known_ids_outside_an_embedding_fail_as_in_a_real_run():
         fw.count(nn.Embedding(4, 2), IDS, weight_free=True)
 
 
-def test_autocast_is_warned_about():
+@pytest.mark.filterwarnings("ignore:CUDA is not available", "ignore:User provided device_type")
+def test_autocast_for_cuda_without_hardware_is_warned_about():
     def run(module, x):
-        with torch.autocast(x.device.type, enabled=module.casts):
+        with torch.autocast("cuda", enabled=module.casts):
             return module.fc(x)
 
     plain = fw.count(Fn(run, fc=nn.Linear(3, 4), casts=False), torch.ones(2, 3), weight_free=True)
-    with pytest.warns(UserWarning, match="--dtype") as caught:
+    with pytest.warns(UserWarning, match="--hardware") as caught:
         cast = fw.count(Fn(run, fc=nn.Linear(3, 4), casts=True), torch.ones(2, 3), weight_free=True)
 
-    assert (plain.run.notes, cast.run.notes) == ((), (str(caught[0].message),))
-    assert caught[0].filename == __file__
+    assert (plain.run.notes, cast.run.notes) == ((), (str(caught[-1].message),))
+    assert caught[-1].filename == __file__
 
 
 def test_sparse_gradients_are_said_to_be_left_out():

@@ -37,7 +37,7 @@ from flopwatch.capture.threads import OtherThreads
 from flopwatch.errors import InputError
 from flopwatch.hardware.tf32 import tf32_uses
 from flopwatch.report.call import Call
-from flopwatch.report.records import Attention, Row, Run
+from flopwatch.report.records import Attention, Hardware, Row, Run
 from flopwatch.report.report import Report, with_notes
 from flopwatch.rules.table import builtin_rules
 from flopwatch.rules.tally import Entry, Tally
@@ -61,6 +61,11 @@ class Options:
     weight_free: bool = False
     memory: bool = False
     strict: bool = False
+    hardware: Hardware | None = None
+    precision: str | None = None
+    """A key of `PRECISIONS`."""
+    accumulate: int = 1
+    optimizer_in_backward: bool = False
 
     def __post_init__(self) -> None:
         if self.attention not in get_args(Attention):

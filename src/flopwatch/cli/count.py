@@ -5,15 +5,23 @@ examples:
   flopwatch count hf:openai-community/gpt2 --seq 1024 -o gpt2.json
   flopwatch count hf:config.json --decode --seq 1k,8k,128k --hardware h100-sxm
   flopwatch count hf:config.json --optimizer adamw --seq 8k --tokens 15T --mfu 0.4 --hardware h100-sxm
+  flopwatch count hf:config.json --optimizer adamw --lora 16 --quantize nf4 --checkpointing --hardware rtx-4090
 """
 
 from __future__ import annotations
 
 import argparse
-from dataclasses import replace
 
 from flopwatch.cli import working
-from flopwatch.cli.flags import Output, add_output_flags, add_target_flags, model_options, trains
+from flopwatch.cli.flags import (
+    Output,
+    add_output_flags,
+    add_recipe_flags,
+    add_target_flags,
+    model_options,
+    recipe_options,
+    trains,
+)
 from flopwatch.errors import InputError
 from flopwatch.planning.budget import SweepTable, check_sweep_files, cost_facts
 from flopwatch.render.document import Section
@@ -22,6 +30,7 @@ from flopwatch.targets.notation import parse_count, parse_lengths, parse_share
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target_flags(parser, seq_help="tokens in a sample, such as 512 or 8k; a list such as 1k,8k,128k is a sweep")
+    add_recipe_flags(parser)
     planning = parser.add_argument_group("planning")
     stage = planning.add_mutually_exclusive_group()
     for name, text in (
@@ -41,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    model = model_options(options)
+    model, recipe = model_options(options), recipe_options(options)
     seqs: list[int | None] = [None] if options.seq is None else [*parse_lengths(options.seq, "--seq")]
     tokens, mfu = _training_run(options)
     output = Output.from_options(options)
@@ -62,9 +71,11 @@ def run(options: argparse.Namespace) -> int:
                 stage=options.stage,
                 attention=options.attention,
                 weight_free=options.weight_free,
-                memory=options.memory or output.hardware is not None,  # To say whether the step fits.
+                memory=options.memory,
+                hardware=output.hardware,
+                **recipe,
             )
-        reports[seq] = replace(report, hardware=output.hardware)
+        reports[seq] = report
 
     if len(seqs) > 1:
         table = SweepTable(reports, options.stage, tokens, mfu)

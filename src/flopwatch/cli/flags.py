@@ -17,6 +17,7 @@ from flopwatch.cli import say, show_sections
 from flopwatch.errors import InputError, UncountedError
 from flopwatch.files import check_outputs, will_write
 from flopwatch.hardware import resolve
+from flopwatch.hardware.precisions import PRECISIONS, precision_named
 from flopwatch.render import formats
 from flopwatch.render.document import Section
 from flopwatch.render.sections import report_sections
@@ -57,6 +58,34 @@ def add_target_flags(parser: argparse.ArgumentParser, seq_help: str) -> None:
     step.add_argument(
         "--attention", choices=("dense", "masked"), default="dense", help="masked counts only the pairs a mask allows"
     )
+
+
+def add_recipe_flags(parser: argparse.ArgumentParser) -> None:
+    recipe = parser.add_argument_group("recipe")
+    recipe.add_argument("--precision", metavar="NAME", help=f"one of {', '.join(PRECISIONS)}")
+    recipe.add_argument("--lora", metavar="RANK", help="train LoRA adapters on every linear layer but the head")
+    recipe.add_argument("--lora-targets", default="", metavar="NAMES", help="adapt these, such as q_proj,v_proj")
+    recipe.add_argument(
+        "--quantize", metavar="FORMAT", help="store weights as nf4, int8, int4 or fp8; none passes over a config's own"
+    )
+    recipe.add_argument("--chunked-loss", action="store_true", help="never hold all of a language model's logits")
+    recipe.add_argument("--accumulate", default="1", metavar="N", help="add up the gradients of N batches in a step")
+    recipe.add_argument(
+        "--optimizer-in-backward", action="store_true", help="update each weight as soon as it has its gradient"
+    )
+
+
+def recipe_options(options: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments of those flags."""
+    return {
+        "precision": None if options.precision is None else precision_named(options.precision),
+        "lora": None if options.lora is None else parse_length(options.lora, "--lora"),
+        "lora_targets": options.lora_targets,
+        "quantize": options.quantize,
+        "chunked_loss": options.chunked_loss,
+        "accumulate": parse_length(options.accumulate, "--accumulate"),
+        "optimizer_in_backward": options.optimizer_in_backward,
+    }
 
 
 def model_options(options: argparse.Namespace) -> dict[str, Any]:

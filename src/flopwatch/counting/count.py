@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,10 @@ from torch.optim import Optimizer
 from flopwatch.capture import Options, muted
 from flopwatch.counting.counter import announce_uncounted, session_for
 from flopwatch.errors import InputError
-from flopwatch.report.records import Attention
+from flopwatch.hardware import resolve
+from flopwatch.hardware.gpus import gpu_of
+from flopwatch.hardware.precisions import check_precision, precision_named
+from flopwatch.report.records import Attention, Hardware
 from flopwatch.report.report import Report, with_notes
 from flopwatch.state.step import Step
 from flopwatch.torch_internals.error_texts import reads_meta_values
@@ -22,6 +25,7 @@ from flopwatch.weight_free.run import WeightFree, current_weight_free
 Backward = bool | Callable[[Any], Tensor]
 
 _ON_META = "The model reads a tensor's values, which the meta device does not have. Count it with weight_free=True."
+_ON_CPU = "This ran on a CPU, with its kernels. A weight-free run follows those of {}, which need other memory."
 _OUT_OF_BATCHES = (
     "The step ran out of items. It may run more than once, and {} cannot be put back in between. "
     "Fetch the batch first, and pass it as an argument."
@@ -39,6 +43,10 @@ def count(
     weight_free: bool = False,
     memory: bool = False,
     strict: bool = False,
+    hardware: Hardware | str | None = None,
+    precision: str | None = None,
+    accumulate: int = 1,
+    optimizer_in_backward: bool = False,
 ) -> Report:
     """Count one step of `model`, in the train or eval mode that it is in.
 
@@ -53,10 +61,20 @@ def count(
         weight_free: Follow shapes only, with no arithmetic. The weights may be real, or on the meta device.
         memory: Also find the peak of live tensor storage.
         strict: Raise `UncountedError` where an operator has no price, and do not merely warn.
+        hardware: A device such as "h100-sxm" to hold the step against. It implies `memory`. A weight-free run then
+            runs the operators that this device would.
+        precision: "32-true", "bf16-true", "16-true", "bf16-mixed", "16-mixed" or "bf16-master". Weights and inputs
+            are cast for the step.
+        accumulate: Run this many batches, and add up their gradients, before the update. It implies `backward`.
+        optimizer_in_backward: Update each weight as soon as it has its gradient, and free that.
 
     All that the step changes is put back, also after an exception or Ctrl-C. The report names what could not be.
     """
-    options = Options(
+    options = options_for(
+        hardware,
+        precision,
+        accumulate=accumulate,
+        optimizer_in_backward=optimizer_in_backward,
         backward=backward,
         optimizer=optimizer,
         attention=attention,
@@ -67,22 +85,47 @@ def count(
     return count_with(model, args, kwargs, options, stacklevel=4)
 
 
+def options_for(hardware: Hardware | str | None, precision: str | None, *, memory: bool, **others: Any) -> Options:
+    """From a device and a precision as users name them."""
+    device = None if hardware is None else resolve(hardware)
+    precision = None if precision is None else precision_named(precision)
+    check_precision(precision, device)
+    return Options(hardware=device, precision=precision, memory=memory or device is not None, **others)
+
+
 def count_with(
     model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None, options: Options, stacklevel: int = 3
 ) -> Report:
     step = Step(model, args, kwargs, options)
-    if options.weight_free or current_weight_free() is not None:
-        with WeightFree(step.function, step.module, step.optimizer) as run:
-            step.args, step.kwargs = run.adopt((step.args, step.kwargs))
-            with step:
-                report = count_step(step)
-        step.notes += run.notes
-    else:
-        with step:
-            report = count_step(step)
-    report = with_notes(report, *step.notes)
+    with entered(step):
+        report = count_step(step)
+    report = described(report, step)
     announce_uncounted(report, options.strict, stacklevel)
     return report
+
+
+@contextmanager
+def entered(step: Step) -> Iterator[None]:
+    """The step, inside a weight-free run if it is to have one."""
+    if not step.options.weight_free and current_weight_free() is None:
+        with step:
+            yield
+        return
+    with WeightFree(step.function, step.module, step.optimizer, hardware=step.options.hardware) as run:
+        step.args, step.kwargs = run.adopt((step.args, step.kwargs))
+        with step:
+            yield
+    step.notes += run.notes
+
+
+def described(report: Report, step: Step) -> Report:
+    """With what a step that has ended says of itself."""
+    hardware = step.options.hardware
+    if hardware is not None:
+        report = replace(report, hardware=hardware)
+        if not report.run.weight_free and report.run.device == "cpu" and gpu_of(hardware) is not None:
+            report = with_notes(report, _ON_CPU.format(hardware.name))
+    return with_notes(replace(report, run=replace(report.run, recipe=step.recipe)), *step.notes)
 
 
 def count_step(step: Step) -> Report:

@@ -86,6 +86,7 @@ def _rated_hardware(entry: dict[str, Any]) -> Hardware:
         bandwidth=entry["gb_per_second"] * 1e9,
         memory_bytes=round(entry["memory_gib"] * 2**30),
         origin="rated",
+        architecture=entry["architecture"],
         source=f"{sources}. {entry.get('note', '')}".strip(),
     )
 
@@ -146,6 +147,7 @@ class _Figures(NamedTuple):
     peak_flops: dict[str, str]
     bandwidth: str
     memory_bytes: str | None = None
+    architecture: str = ""
 
 
 def _checked(hardware: Hardware) -> Hardware:
@@ -170,17 +172,18 @@ def _checked(hardware: Hardware) -> Hardware:
 
 
 def _from_inline(text: str) -> Hardware:
-    """Comma-separated `key=value` pairs: a dtype's peak, `bandwidth`, and optionally `memory` and `name`."""
+    """Comma-separated `key=value` pairs: a dtype's peak, `bandwidth`, and maybe `memory`, `name`, `architecture`."""
     figures: dict[str, str] = {}
     for pair in text.split(","):
         key, equals, value = (part.strip() for part in pair.partition("="))
         if not equals or key.lower() in figures:
             raise InputError(f"Cannot read {pair!r} in the hardware figures. Give each once, as in {INLINE_EXAMPLE}.")
         figures[key.lower()] = value
-    if "bandwidth" not in figures or not figures.keys() - {"name", "bandwidth", "memory"}:
+    if "bandwidth" not in figures or not figures.keys() - {"name", "bandwidth", "memory", "architecture"}:
         raise InputError(f"Hardware figures need a dtype's peak and the bandwidth, as in {INLINE_EXAMPLE}.")
     name, bandwidth, memory = figures.pop("name", "your device"), figures.pop("bandwidth"), figures.pop("memory", None)
-    return _hardware(_Figures(name, figures, bandwidth, memory), source=text)
+    architecture = figures.pop("architecture", "")
+    return _hardware(_Figures(name, figures, bandwidth, memory, architecture), source=text)
 
 
 def _from_file(path: Path) -> Hardware:
@@ -211,6 +214,7 @@ def _hardware(figures: _Figures, source: str) -> Hardware:
             bandwidth=_quantity("bandwidth", figures.bandwidth),
             memory_bytes=None if memory is None else math.ceil(_quantity("memory", memory)),
             source=source,
+            architecture=figures.architecture.lower(),
         )
     )
 

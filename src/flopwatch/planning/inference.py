@@ -10,15 +10,13 @@ from typing import Any
 
 import torch
 
-from flopwatch.capture import Options
-from flopwatch.counting.count import count_with
+from flopwatch.counting.count import count_with, described, entered, options_for
 from flopwatch.counting.counter import Counter
 from flopwatch.errors import InputError
-from flopwatch.report.records import Attention
+from flopwatch.report.records import Attention, Hardware
 from flopwatch.report.report import Report, with_notes
 from flopwatch.state.step import Step, module_of, split_arguments
 from flopwatch.state.walker import tensors_of
-from flopwatch.weight_free.run import WeightFree
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
@@ -32,6 +30,8 @@ def prefill(
     weight_free: bool = False,
     memory: bool = False,
     strict: bool = False,
+    hardware: Hardware | str | None = None,
+    precision: str | None = None,
 ) -> Report:
     """Count reading a prompt, which the arguments hold: the cache is filled, and only the last token gets logits.
 
@@ -45,7 +45,9 @@ def prefill(
         sizes.append(_size_of(_cache_in(output, model)))
         return output
 
-    options = Options(attention=attention, weight_free=weight_free, memory=memory, strict=strict)
+    options = options_for(
+        hardware, precision, attention=attention, weight_free=weight_free, memory=memory, strict=strict
+    )
     report = count_with(MethodType(run, model), (), prompt, options, stacklevel=4)
     logits = "only the last token" if "logits_to_keep" in prompt else "every token, since this model cannot skip any"
     report = replace(report, run=replace(report.run, model=type(model).__name__, cache_bytes=sizes[-1]))
@@ -61,6 +63,8 @@ def decode(
     weight_free: bool = False,
     memory: bool = False,
     strict: bool = False,
+    hardware: Hardware | str | None = None,
+    precision: str | None = None,
 ) -> Report:
     """Count generating one token for each sample, after an uncounted prefill of the prompt that the arguments hold.
 
@@ -71,25 +75,22 @@ def decode(
     if ids_name not in prompt:
         raise InputError("A decode step continues a prompt of token ids. Pass them as input_ids.")
     ids = prompt[ids_name]
-    counter = Counter(module_of(model), attention=attention, memory=memory, strict=strict)
-    # Either of the two puts back what the prefill changes.
-    if weight_free:
-        with WeightFree(model) as run:
-            cache_bytes = _next_token(model, run.adopt(prompt), ids_name, counter)
-        notes = run.notes
-    else:
-        with Step(model, (), prompt, Options()) as step:
-            cache_bytes = _next_token(model, prompt, ids_name, counter)
-        notes = step.notes
-    report = counter.report
+    options = options_for(hardware, precision, weight_free=weight_free, memory=memory)
+    counter = Counter(module_of(model), attention=attention, memory=options.memory, strict=strict)
+    step = Step(model, (), prompt, options)  # It puts back what the prefill changes.
+    with entered(step):
+        cache_bytes = _next_token(step, ids_name, counter)
+    report = described(counter.report, step)
     report = replace(report, run=replace(report.run, cache_bytes=cache_bytes, samples=len(ids), tokens=len(ids)))
-    return with_notes(report, f"Decode: one new token for each sample, after {ids.shape[1]:,} in the KV cache.", *notes)
+    return with_notes(report, f"Decode: one new token for each sample, after {ids.shape[1]:,} in the KV cache.")
 
 
 @torch.no_grad()
-def _next_token(model: Callable[..., Any], prompt: dict[str, Any], ids_name: str, counter: Counter) -> int:
+def _next_token(prefill: Step, ids_name: str, counter: Counter) -> int:
     """Returns the size of the cache that the prompt fills."""
-    output = model(**prompt)
+    model, prompt = prefill.function, prefill.kwargs
+    with prefill.autocast():
+        output = model(**prompt)
     cache = _cache_in(output, model)
     cache_bytes = _size_of(cache)
     step = {ids_name: prompt[ids_name][:, -1:].clone(), "use_cache": True, _cache_parameter(model): cache}
@@ -100,7 +101,8 @@ def _next_token(model: Callable[..., Any], prompt: dict[str, Any], ids_name: str
         step["encoder_outputs"] = (output.encoder_last_hidden_state,)
         step |= {name: prompt[name] for name in prompt.keys() & {"attention_mask"}}
     del output
-    with counter:  # `count` would keep the old cache alive to put it back, and so double it in the peak.
+    # `count` would keep the old cache alive to put it back, and so double it in the peak.
+    with counter, prefill.autocast():
         model(**step)
     return cache_bytes
 

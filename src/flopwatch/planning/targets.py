@@ -8,12 +8,14 @@ from typing import Any, Literal
 
 import torch
 
-from flopwatch.counting.count import count
+from flopwatch.counting.count import count, options_for
 from flopwatch.errors import InputError
+from flopwatch.hardware.precisions import PRECISIONS
 from flopwatch.planning.inference import decode, prefill
-from flopwatch.report.records import Attention
+from flopwatch.report.records import Attention, Hardware
 from flopwatch.report.report import Report
 from flopwatch.targets.measuring import measure_target
+from flopwatch.targets.notation import parse_dtype
 from flopwatch.targets.target import Inputs, Target, make_request
 
 _STAGES = {"prefill": prefill, "decode": decode}
@@ -36,6 +38,14 @@ def count_target(
     memory: bool = False,
     strict: bool = False,
     trust_remote_code: bool = False,
+    hardware: Hardware | str | None = None,
+    precision: str | None = None,
+    lora: int | None = None,
+    lora_targets: Sequence[str] | str = (),
+    quantize: str | None = None,
+    chunked_loss: bool = False,
+    accumulate: int = 1,
+    optimizer_in_backward: bool = False,
 ) -> Report:
     """Build the model that `target` names, such as "hf:openai-community/gpt2", and count one step of it.
 
@@ -53,14 +63,26 @@ def count_target(
         attention: As for `flopwatch.count`, and so are `memory` and `strict`.
         weight_free: By default true for library targets, and false for the user's own code and files.
         trust_remote_code: Run the Python code that an `hf:` config points to.
+        hardware: As for `flopwatch.count`, and so are `precision`, `accumulate` and `optimizer_in_backward`.
+        lora: Freeze the model, and train LoRA adapters of this rank on every linear layer but the head.
+        lora_targets: The names of the layers to adapt in their place, such as "q_proj,v_proj".
+        quantize: Store the linear layers' weights as "nf4", "int8", "int4" or "fp8". "none" passes over a config's own.
+        chunked_loss: Work out a language model's loss a piece at a time. It implies `backward`.
     """
     if not isinstance(target, str):
         raise InputError('A target is a name, such as "torchvision:resnet50". To count a module, use flopwatch.count.')
-    trains = backward or checkpointing or optimizer is not None
+    trains = backward or checkpointing or chunked_loss or accumulate != 1 or optimizer is not None
     if stage is not None and stage not in _STAGES:
         raise InputError(f'stage must be "prefill", "decode" or None, not {stage!r}.')
     if stage is not None and trains:
         raise InputError(f"--{stage} is inference. Leave out --backward, --optimizer and --checkpointing.")
+    checked = options_for(hardware, precision, memory=memory)
+    if checked.precision is not None:
+        weights = PRECISIONS[checked.precision].weights
+        if dtype is not None and parse_dtype(str(dtype)) != weights:
+            raise InputError(f"--precision {checked.precision} has {weights} weights. Leave --dtype out.")
+        dtype = weights
+    names = lora_targets.replace(",", " ").split() if isinstance(lora_targets, str) else lora_targets
     request = make_request(
         inputs=inputs,
         settings=settings,
@@ -69,15 +91,27 @@ def count_target(
         dtype=dtype,
         train=trains,
         checkpointing=checkpointing,
+        lora=lora,
+        lora_targets=tuple(names),
+        quantize=quantize,
+        chunked_loss=chunked_loss,
+        hardware=checked.hardware,
         weight_free=weight_free,
         trust_remote_code=trust_remote_code,
         spare_positions=int(stage == "decode"),
     )
 
     def measure(loaded: Target, made: Inputs) -> Report:
-        step = partial(count, backward=trains, optimizer=optimizer) if stage is None else _STAGES[stage]
+        training: dict[str, Any] = {
+            "optimizer": optimizer,
+            "accumulate": accumulate,
+            "optimizer_in_backward": optimizer_in_backward,
+        }
+        step: Any = partial(count, backward=trains, **training) if stage is None else _STAGES[stage]
         shared: dict[str, Any] = {"attention": attention, "memory": memory, "strict": strict}
-        return step(loaded.model, made.args, made.kwargs, weight_free=loaded.weight_free, **shared)
+        shared |= {"hardware": checked.hardware, "precision": checked.precision}
+        report: Report = step(loaded.model, made.args, made.kwargs, weight_free=loaded.weight_free, **shared)
+        return report
 
     return measure_target(target, request, measure)
 

@@ -85,9 +85,8 @@ def totals(report: Report, whole: Totals) -> Section | None:
         for figure in summary.figures(report)
     ]
     blocks: list[Block] = [Table(("Total", "Rounded", "Exact", "Meaning"), rows, (0, 3), show_headers=False)]
-    unpriced = sum(row.seconds or 0.0 for row in report.rows if row.uncounted is not None)
-    if report.device_time is not None and unpriced > 0.01 * (whole.seconds or 0.0):
-        blocks.append(Text(f"These leave out {units.share(unpriced, whole.seconds)} of the kernel time.", "alert"))
+    if left_out := summary.left_out(report):
+        blocks.append(Text(left_out, "alert"))
     phases = phase_totals(report)
     if len(phases) > 1:
         columns = ("MACs", "Exact MACs", "FLOPs", "% FLOPs", "Bytes")

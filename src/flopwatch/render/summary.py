@@ -62,11 +62,13 @@ def facts(report: Report) -> list[Fact]:
     setting = [
         run.mode and f"{run.mode} mode",
         "weight-free (shapes only)" if run.weight_free else run.device and f"on {run.device}",
+        run.dispatched_as and f"with the kernels of {run.dispatched_as}",
         run.torch_version and f"torch {run.torch_version}",
     ]
     known = [
         Fact("Inputs", run.inputs),
         Fact("Run", ", ".join(filter(None, setting))),
+        Fact("Recipe", run.recipe),
         Fact("Attention", "" if has_no_counts(report) else _ATTENTION[run.attention]),
         *(Fact("Note", note) for note in run.notes),
         Fact("Estimated", _estimates(report)),
@@ -171,6 +173,15 @@ def gaps(report: Report) -> list[UncountedCalls]:
         whole = sum_of(by_module.values())
         found.append(UncountedCalls(op, whole.calls, reason, tuple(modules), whole.seconds or 0.0))
     return sorted(found, key=lambda gap: (-gap.seconds, -gap.calls))
+
+
+def left_out(report: Report) -> str:
+    """How much of a device's work the totals lack. What was launched before the recording is no part of that work."""
+    unpriced = sum(row.seconds or 0.0 for row in report.rows if row.uncounted is not None)
+    working = sum(row.seconds or 0.0 for row in report.rows if not row.is_transfer)
+    if report.device_time is None or unpriced <= 0.01 * working:
+        return ""
+    return f"The totals leave out work that took {units.share(unpriced, working)} of the time, transfers aside."
 
 
 def uncounted_cure(report: Report) -> str:

@@ -37,6 +37,8 @@ _LIKE_SHARE = 0.1
 _CONDITIONS: dict[str, Callable[[Report], str]] = {
     "The inputs differ": lambda report: report.run.inputs,
     "The attention conventions differ": lambda report: report.attention,
+    "The recipes differ": lambda report: report.run.recipe,
+    "The kernels are those of different devices": lambda report: report.run.dispatched_as,
     "The modes differ": lambda report: report.run.mode,
     "The phases differ": lambda report: " + ".join(report.by_phase()),
     "The selections differ": lambda report: ", ".join(sorted(report.selection)),

@@ -90,6 +90,10 @@ class Run:
     notes: tuple[str, ...] = ()
     """Assumptions and limits that every rendering shows."""
     torch_version: str = ""
+    recipe: str = ""
+    """How the step was run, in words: its precision, adapters, quantization, optimizer and so on."""
+    dispatched_as: str = ""
+    """The GPU whose kernels a weight-free run followed. Empty where it followed a CPU."""
     estimated: tuple[str, ...] = ()
     """The operators whose `other_flops` are an estimate. MACs never are."""
 
@@ -139,3 +143,5 @@ class Hardware:
     source: str = ""
     raised_from: dict[str, float] = field(default_factory=dict)
     """The measured peaks, and "bandwidth", that a timed run exceeded. The figures above are then the run's."""
+    architecture: str = ""
+    """Such as "sm90", "gfx942" or "tpu". It decides the kernels of a weight-free run."""

@@ -6,7 +6,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -15,8 +15,10 @@ from torch.optim import Optimizer
 
 from flopwatch.capture import OPTIMIZER_STEP, Options, Scope, deliver_interrupt, run_counted
 from flopwatch.errors import InputError, did_you_mean
+from flopwatch.hardware.precisions import PRECISIONS
+from flopwatch.state.precision import autocast_for, cast_inputs, cast_weights
 from flopwatch.state.snapshot import Snapshot
-from flopwatch.state.walker import map_tensors, mentions, tensors_of
+from flopwatch.state.walker import Walker, map_tensors, mentions, tensors_of
 from flopwatch.torch_internals.autograd import base_of
 from flopwatch.torch_internals.dispatch import without_modes
 from flopwatch.torch_internals.error_texts import needs_grad_enabled, refuses_weights
@@ -51,6 +53,10 @@ class Step(Scope):
         self.optimizer = None if isinstance(optimizer, str) else optimizer
         self.notes: list[str] = []
         """Afterwards: what the report has to say of the step, such as what could not be put back."""
+        self.recipe = (
+            "" if options.precision is None else f"{PRECISIONS[options.precision].words} ({options.precision})"
+        )
+        """How the step is run, in words."""
         self._optimizer_class = _optimizer_named(optimizer) if isinstance(optimizer, str) else None
         self._loss_of = options.backward if callable(options.backward) else _default_loss
         self._is_guess = not options.trains
@@ -73,6 +79,11 @@ class Step(Scope):
         # Casts cached without grad would cut the weights out of the user's next step in the same autocast block.
         torch.clear_autocast_cache()
         undo.callback(torch.clear_autocast_cache)
+        if (precision := self.options.precision) is not None:
+            # Before the snapshot, which would undo it at each rewind.
+            undo.enter_context(cast_weights(Walker().walk(self.function, self.module).modules, precision))
+            with without_modes():
+                self.args, self.kwargs = cast_inputs((self.args, self.kwargs), precision)
         self.snapshot = Snapshot()
         undo.callback(self._finish)
         self.snapshot.save(
@@ -116,6 +127,10 @@ class Step(Scope):
             self.rewind()
         return is_again
 
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The block for the forward pass and the loss."""
+        return autocast_for(self.options.precision, self.snapshot.parameters)
+
     def rewind(self, stays_warm: bool = False) -> None:
         self.snapshot.rewind(stays_warm)
         self._set_gradients_aside()
@@ -129,7 +144,8 @@ class Step(Scope):
         pass
 
     def _run_function(self) -> Any:
-        return run_counted(self.function, self.args, self.kwargs)
+        with self.autocast():
+            return run_counted(self.function, self.args, self.kwargs)
 
     def _use_grad(self, has_grad: bool) -> None:
         self._has_grad = has_grad
@@ -143,7 +159,7 @@ class Step(Scope):
 
     def _loss(self) -> torch.Tensor:
         """The rest of the output is freed."""
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), self.autocast():
             loss = self._loss_of(self._run_function())
             if not isinstance(loss, torch.Tensor):
                 raise InputError(f"The function given as backward must return the loss as a tensor, not {loss!r:.80}.")

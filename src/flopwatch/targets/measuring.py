@@ -86,7 +86,8 @@ def _measure_target(name: str, request: Request, measure: Measure) -> Report:
         if _is_bad_input(cause, target, request):
             raise InputError(_explanation(cause, name, target, inputs, request)) from error
         raise
-    run = replace(report.run, model=name, samples=inputs.samples or report.run.samples)
+    recipe = "; ".join(filter(None, [*target.recipe, "checkpointing" * request.checkpointing, report.run.recipe]))
+    run = replace(report.run, model=name, recipe=recipe, samples=inputs.samples or report.run.samples)
     notes += [*inputs.notes, *_idle_towers(report, inputs.towers)]
     return with_notes(replace(report, run=replace(run, tokens=run.tokens or inputs.tokens)), *notes)
 

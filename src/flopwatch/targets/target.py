@@ -16,6 +16,7 @@ import torch
 from flopwatch.errors import InputError
 from flopwatch.hardware.local import system_memory
 from flopwatch.render import units
+from flopwatch.report.records import Hardware
 from flopwatch.state.walker import map_tensors, tensors_of
 from flopwatch.targets.notation import InputSpec, parse_dtype, parse_input
 
@@ -38,6 +39,11 @@ class Request:
     dtype: torch.dtype | None = None
     train: bool = False
     checkpointing: bool = False
+    lora: int | None = None
+    lora_targets: tuple[str, ...] = ()
+    quantize: str | None = None
+    chunked_loss: bool = False
+    hardware: Hardware | None = None
     weight_free: bool | None = None
     device: torch.device | None = None
     trust_remote_code: bool = False
@@ -74,6 +80,8 @@ class Target:
     users_code: bool = False
     """Whether an exception in the model is the user's to debug, and so keeps its traceback."""
     notes: tuple[str, ...] = ()
+    recipe: tuple[str, ...] = ()
+    """What has been done to the model, each in a few words."""
 
 
 def check_tokens(batch: int, seq: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -164,6 +165,14 @@ def wraps_other_tensors(types: tuple[type, ...]) -> bool:
     )
 
 
+class _Meta(threading.local):
+    backend = "CPU"
+    """Whose kernels this thread's meta tensors stand for, so that both give the same count."""
+
+
+meta = _Meta()
+
+
 class Operator:
     """What flopwatch needs to know of one overload, or of a higher-order operator."""
 
@@ -221,8 +230,7 @@ class Operator:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
         if any(tensor.is_nested for tensor in tensors):
             return not self._has_kernel(f"NestedTensor{_backend(tensors[0])}")
-        # Meta tensors follow the CPU, so that both give the same count.
-        return not (tensors and self._has_kernel("CPU" if tensors[0].is_meta else _backend(tensors[0])))
+        return not (tensors and self._has_kernel(meta.backend if tensors[0].is_meta else _backend(tensors[0])))
 
     def run_decomposed(self, args: Args, kwargs: Kwargs) -> Any:
         honour_lazy_values()
@@ -234,6 +242,10 @@ class Operator:
             return self.function.py_kernels[DispatchKey.CompositeExplicitAutograd](*args, **kwargs)
         is_nested = self._has_nested_composite and any(getattr(arg, "is_nested", False) for arg in args)
         return self.function._op_dk(_NESTED_COMPOSITE if is_nested else _COMPOSITE, *args, **kwargs)
+
+    def run_with_gradient(self, args: Args, kwargs: Kwargs) -> Any:
+        """As on CUDA, where a composite operator has a kernel of its own, and so a backward of its own."""
+        return self.function._op_dk(DispatchKey.AutogradCUDA, *args, **kwargs)
 
     def registered_formula(self) -> Callable[..., int] | None:
         """The formula given to `torch.utils.flop_counter.register_flop_formula`, if any."""

@@ -131,6 +131,15 @@ def picks_fused_attention(*args: Any, **kwargs: Any) -> bool:
 
 FUSED_OPTIMIZER_DEVICES = ("torch.optim.optimizer", "_get_fused_kernels_supported_devices")
 """The function that lists where `fused=True` is allowed."""
+FOREACH_DEVICES = [
+    (module, "_get_foreach_kernels_supported_devices")
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils")
+]
+"""Those that list where optimizers, and the clipping of gradients, take all tensors at once by default."""
+
+
+def memory_format_of(tensor: torch.Tensor) -> torch.memory_format:
+    return torch._prims_common.suggest_memory_format(tensor)
 
 
 def note_factory_functions() -> None:

@@ -6,7 +6,7 @@ import io
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,10 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from flopwatch.capture import MODULE_CALL, Observer, Options, Patch, Proceed, Scope, Session, muted
+from flopwatch.capture import MODULE_CALL, Options, Patch, Proceed, Scope, muted
 from flopwatch.counting.counter import session_for
-from flopwatch.report import paths
-from flopwatch.report.records import Row
+from flopwatch.report.records import Hardware
 from flopwatch.report.report import Report, with_notes
 from flopwatch.state.walker import Walker, map_tensors, tensors_of
 from flopwatch.torch_internals.compiler import FLEX_DEVICE_CHECK
@@ -26,9 +25,9 @@ from flopwatch.torch_internals.modules import parallel_devices, unwrapped
 from flopwatch.torch_internals.sharding import as_gathered
 from flopwatch.training.dependence import Work
 from flopwatch.training.model_calls import FunctionCall, Gradients, ModelCall, results_of
-from flopwatch.training.modes import Buffer, ModeReader, Modes, autocast_dtype
+from flopwatch.training.modes import Buffer, ModeReader, Modes
 from flopwatch.weight_free.errors import NeedsRealRunError
-from flopwatch.weight_free.run import AUTOCAST, WeightFree, current_weight_free
+from flopwatch.weight_free.run import WeightFree, current_weight_free
 
 REPLAYED = (
     "The monitor counts this model's calls by a weight-free replay. Other than matmuls, work outside the model is left "
@@ -73,12 +72,12 @@ def replay(model: nn.Module, call: ModelCall, options: Options) -> tuple[Report,
         MODULE_CALL.listening(partial(_without_wrappers, threading.get_ident()), leads=True),
     ):
         warnings.simplefilter("ignore")  # The real call has given the model's own.
-        with WeightFree(model, module, *functions) as run:
+        with WeightFree(model, module, *functions, hardware=_gpu(device)) as run:
             if device.type != "meta":  # Gathered twins hide the device, which decides attention's kernel.
                 run.executor.device = device
             args, kwargs = run.adopt(map_tensors(partial(_as_input, module, modes), call.arguments))
             work = Work(options)
-            with session_for(model, options, _Autocast(device.type), work) as session:
+            with session_for(model, options, work) as session:
                 try:
                     varies = _run(call, module, args, kwargs, work)
                 except Exception:
@@ -90,9 +89,17 @@ def replay(model: nn.Module, call: ModelCall, options: Options) -> tuple[Report,
             del args, kwargs
             work.raise_error()
             report = session.report()
-    notes = tuple(note for note in report.run.notes if note != AUTOCAST)
-    report = replace(report, run=replace(report.run, device=str(device), tf32=modes.tf32, notes=notes))
+    report = replace(report, run=replace(report.run, device=str(device), tf32=modes.tf32, dispatched_as=""))
     return with_notes(report, REPLAYED), varies, work.dependence.deciding_buffers
+
+
+def _gpu(device: torch.device) -> Hardware | None:
+    """Only as much of it as decides its kernels."""
+    if device.type != "cuda":
+        return None
+    found = torch.cuda.get_device_properties(device)
+    architecture = "gfx" if torch.version.hip else f"sm{found.major}{found.minor}"
+    return Hardware(name=found.name, peak_flops={"bfloat16": 1.0}, bandwidth=1.0, architecture=architecture)
 
 
 def _run(call: ModelCall, module: nn.Module, args: Args, kwargs: Kwargs, work: Work) -> str:
@@ -127,7 +134,7 @@ def _in_modes(module: nn.Module, modes: Modes, device_type: str) -> Iterator[Non
     """The step may have gone on to freeze weights, or to leave an autocast block."""
     reader = ModeReader(module)
     now = reader.read(module)
-    autocast = torch.autocast("cpu" if device_type == "meta" else device_type, modes.autocast, bool(modes.autocast))
+    autocast = torch.autocast("cuda" if device_type == "cuda" else "cpu", modes.autocast, bool(modes.autocast))
     with torch.inference_mode(False), torch.set_grad_enabled(modes.grad), autocast:
         reader.write(modes)
         try:
@@ -155,28 +162,3 @@ def _differentiate(results: list[torch.Tensor], gradients: Gradients) -> None:
         with muted():
             seeds = [torch.ones_like(root) for root in roots]
         torch.autograd.backward(roots, seeds, retain_graph=bool(left))
-
-
-class _Autocast(Observer):
-    """Autocast does nothing to meta tensors, so this notes in which modules it would have narrowed the matmuls."""
-
-    def __init__(self, device_type: str) -> None:
-        self._device_type = device_type
-        self._dtypes = {"": autocast_dtype(device_type)}
-
-    def start(self, session: Session, undo: ExitStack) -> None:
-        self._path_of = session.inventory.path_of
-
-    def around_module(self, proceed: Proceed, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if (path := self._path_of.get(id(module))) is not None:
-            self._dtypes.setdefault(path, autocast_dtype(self._device_type))
-        return proceed(module, *args, **kwargs)
-
-    def finish(self, report: Report) -> Report:
-        return replace(report, rows=tuple(map(self._narrowed, report.rows)))
-
-    def _narrowed(self, row: Row) -> Row:
-        dtype = next(self._dtypes[path] for path in paths.lineage(row.module) if path in self._dtypes)
-        if dtype is None or not row.macs or row.dtype != "float32":
-            return row
-        return row._replace(dtype=str(dtype).removeprefix("torch."))

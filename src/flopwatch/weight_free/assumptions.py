@@ -19,6 +19,7 @@ BALANCED = (
 VALID = "Activations are assumed to be finite and in range where the model checks them."
 NO_OUTLIERS = "Activations are assumed to have no outliers, so 8-bit layers multiply only in int8. MACs are the same."
 NORMS = "The optimizer reads the values of norms. They are assumed to be 0.75, and not to change how much work it does."
+RESERVE = "cuDNN's recurrent layers are assumed to keep their gates, cells and outputs for backward."
 
 _ANSWERS = {"aten::isnan": False, "aten::isinf": False, "aten::eq": True, "aten::ne": True, "aten::_is_all_true": True}
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn, strided
 from torch.nn.parameter import is_lazy
 
 from flopwatch.capture import is_reading_facts
+from flopwatch.hardware.gpus import Gpu
 from flopwatch.progress import Progress
 from flopwatch.torch_internals import tensors as internals
 from flopwatch.torch_internals.dispatch import (
@@ -37,7 +38,8 @@ from flopwatch.torch_internals.tensors import (
     storage_key,
 )
 from flopwatch.weight_free import assumptions, flash_kernels, kernels
-from flopwatch.weight_free.attention import decompose
+from flopwatch.weight_free.autocast import Autocast
+from flopwatch.weight_free.composites import decompose
 from flopwatch.weight_free.errors import CannotKnowError, located, needs_values
 from flopwatch.weight_free.known_values import CPU, META, Drawing, KnownValues, Layout
 from flopwatch.weight_free.survivors import Survivors
@@ -101,7 +103,9 @@ class Executor(Mode):
         """That of the real weights, if there are any. It is what the model means by its tensors' device."""
         self.models: list[nn.Module] = []
         """They give modules their names in errors."""
-        self.saw_autocast = False
+        self.gpu: Gpu | None = None
+        """The device whose kernels the run follows. None for a CPU."""
+        self.autocast = Autocast()
         self.refusals: list[str] = []
         """A run that ends well in spite of one has caught it."""
         self.progress = Progress()
@@ -116,7 +120,7 @@ class Executor(Mode):
         operator = operator_of(func)
         if operator.is_composite and operator.decomposes(args):
             with self:
-                return decompose(Operator.run_decomposed, operator, args, kwargs or {})
+                return decompose(self.gpu, Operator.run_decomposed, operator, args, kwargs or {})
         return self.run(operator, args, kwargs or {})
 
     def run(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from flopwatch.torch_internals.dispatch import Args, Kwargs, Operator, flat_tensors, mapped
-from flopwatch.weight_free.assumptions import NO_OUTLIERS, NORMS
+from flopwatch.weight_free.assumptions import NO_OUTLIERS, NORMS, RESERVE
 from flopwatch.weight_free.errors import calling_module, needs_values
 from flopwatch.weight_free.known_values import CPU, META, KnownValues
 
 Kernel = Callable[[KnownValues, Operator, Args, Kwargs], Any]
 """It returns NotImplemented to leave the call to torch's meta kernel."""
 
+_KEPT_PER_UNIT = (2, 2, 6, 5)
+"""By cuDNN's mode: the gates, what else backward needs of a step, and the output."""
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -131,7 +133,47 @@ def _histc(values: KnownValues, operator: Operator, args: Args, kwargs: Kwargs) 
     return args[0].new_empty(operator.argument("bins", args, kwargs))
 
 
+def _rms_norm(values: KnownValues, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    x, normalized = args[:2]
+    rows = (*x.shape[: x.ndim - len(normalized)], *[1] * len(normalized))
+    return x.new_empty(x.shape), x.new_empty(rows, dtype=torch.promote_types(x.dtype, torch.float32))
+
+
+def _recurrent(values: KnownValues, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """The weights are views of one buffer on a GPU, so that takes no more memory."""
+    named = {name: operator.argument(name, args, kwargs) for name in operator.argument_names}
+    x, results = args[0], operator.run(*args, **kwargs)
+    kept = 0
+    if named["train"]:
+        values.notes[RESERVE] = None
+        units = x.shape[:-1].numel() * named["hidden_size"] * (1 + named["bidirectional"])
+        kept = units * (named["num_layers"] * _KEPT_PER_UNIT[named["mode"]] - 1)
+    return *results[:3], x.new_empty(kept * x.itemsize, dtype=torch.uint8), x.new_empty(0)
+
+
+def _recurrent_backward(values: KnownValues, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    x, weights, _, _, hidden, cell = args[:6]
+    gradients = [torch.empty_like(weight) for weight in weights] if args[-1][3] else []
+    return torch.empty_like(x), torch.empty_like(hidden), None if cell is None else torch.empty_like(cell), gradients
+
+
+def _gru_cell(values: KnownValues, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    batch, width = args[2].shape
+    return args[2].new_empty(batch, width), args[2].new_empty(batch, 5 * width)
+
+
+def _gru_cell_backward(values: KnownValues, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    (batch, width), new = args[0].shape, args[0].new_empty
+    biases = (new(3 * width) if args[2] else None for _ in range(2))
+    return new(batch, 3 * width), new(batch, 3 * width), new(batch, width), *biases
+
+
 KERNELS: dict[str, Kernel] = {
+    "aten::_fused_rms_norm": _rms_norm,
+    "aten::_cudnn_rnn": _recurrent,
+    "aten::_cudnn_rnn_backward": _recurrent_backward,
+    "aten::_thnn_fused_gru_cell": _gru_cell,
+    "aten::_thnn_fused_gru_cell_backward": _gru_cell_backward,
     "aten::_local_scalar_dense": _scalar,
     "aten::embedding": _embedding,
     "aten::index": _index,

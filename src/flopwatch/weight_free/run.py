@@ -24,15 +24,18 @@ from flopwatch.capture import (
     is_counting,
     launches_withheld,
 )
+from flopwatch.hardware.gpus import Gpu, gpu_of
+from flopwatch.overriding import overriding
 from flopwatch.progress import Progress
+from flopwatch.report.records import Hardware
 from flopwatch.report.report import Report, with_notes
 from flopwatch.state.snapshot import Snapshot
 from flopwatch.state.walker import tensors_of
 from flopwatch.torch_internals.compiler import import_compiler
-from flopwatch.torch_internals.dispatch import Args, Kwargs, Operator, without_modes
+from flopwatch.torch_internals.dispatch import Args, Kwargs, Operator, meta, without_modes
 from flopwatch.torch_internals.sharding import drop_meta_copies, is_data_parallel
 from flopwatch.torch_internals.tensors import handles_its_operators, has_storage
-from flopwatch.weight_free import assumptions, attention, torch_functions
+from flopwatch.weight_free import assumptions, attention, autocast, composites, torch_functions
 from flopwatch.weight_free.errors import NeedsRealRunError, explained, warn_the_user
 from flopwatch.weight_free.executor import Executor
 from flopwatch.weight_free.known_values import CPU
@@ -41,10 +44,8 @@ from flopwatch.weight_free.twins import Twins
 T = TypeVar("T")
 
 ONES = "Ids and masks that were given on the meta device are assumed to be all ones: no padding, no special tokens."
-AUTOCAST = (
-    "Autocast does nothing in a weight-free run, so dtypes, bytes and memory are those without it; MACs are the same. "
-    "Cast the model, as with model.to(torch.bfloat16) or --dtype bf16."
-)
+_NO_GPU = "{} is no GPU, so the operators are those that a CPU would run."
+_ASSUMED_GPU = '{} is taken for an NVIDIA GPU with its dtypes. To be exact, give its architecture, such as "sm90".'
 _OBJECTS_PER_COLLECTION = 200_000
 
 
@@ -75,10 +76,26 @@ def _collecting_only_new_garbage() -> Iterator[None]:
         gc.unfreeze()
 
 
+def _current_gpu() -> Gpu | None:
+    return None if _local.run is None else _local.run.executor.gpu
+
+
+_GPU_KERNELS = Patch(
+    partial(composites.following_gpus, _current_gpu),
+    "The meta kernels of dropout, softmax, batch norm, RMS norm and the recurrent layers",
+    during="A weight-free run with `hardware`",
+    why="They run as on that GPU.",
+)
+_AUTOCAST = Patch(
+    partial(autocast.casting, lambda: None if _local.run is None else _local.run.executor.autocast),
+    "Kernels under an autocast key that no backend uses, and Transformers' `maybe_autocast`",
+    during="Autocast in a weight-free run",
+    why="torch's own kernels leave meta tensors alone.",
+)
 _PATCHES = (
     *torch_functions.patches(lambda: None if _local.run is None else _local.run.executor),
     Patch(
-        partial(attention.fusing, lambda: _local.run is not None),
+        partial(composites.fusing_attention, lambda: _local.run is not None, _current_gpu),
         "The meta kernel of `scaled_dot_product_attention`",
         during=torch_functions.DURING,
         why="Attention is fused, as on a GPU.",
@@ -98,10 +115,12 @@ class WeightFree(Scope, Observer):
     `models` are modules, functions that use modules, or optimizers. Until the block ends they hold meta twins of their
     real tensors, so no other thread should use them. Any other module gets twins when it is first called.
     All of them are put back at the end. A run inside another shares its known values.
+    Operators run as `hardware` would run them, or without it as in the run around this one, or else on a CPU.
     """
 
-    def __init__(self, *models: Any) -> None:
+    def __init__(self, *models: Any, hardware: Hardware | None = None) -> None:
         self._models = models
+        self._hardware = hardware
         self.notes: list[str] = []
         """Afterwards: what could not be put back."""
 
@@ -112,6 +131,10 @@ class WeightFree(Scope, Observer):
             self._start_executor(undo)
         undo.callback(setattr, _local, "run", outer)
         _local.run = self
+        if self._hardware is not None:
+            self._follow(gpu_of(self._hardware), undo)
+        elif outer is not None:
+            self._hardware = outer._hardware
         self._snapshot, self._twins = Snapshot(saves_tensors=False), Twins(self.executor)
         self._refused: set[int] = set()
         undo.callback(self._put_back)
@@ -147,10 +170,10 @@ class WeightFree(Scope, Observer):
         return None if is_counting() else self.executor
 
     def around_composite(self, proceed: Proceed, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-        return attention.decompose(proceed, operator, args, kwargs)
+        return composites.decompose(self.executor.gpu, proceed, operator, args, kwargs)
 
     def more_facts(self, operator: Operator) -> Callable[[], dict[str, Any]] | None:
-        if operator.name not in attention.BACKWARD_KERNELS:
+        if operator.name not in attention.BACKWARD_KERNELS or self.executor.gpu is not None:
             return None
         return lambda: attention.facts_on_cpu() if self.executor.device in (None, CPU) else {}
 
@@ -161,9 +184,25 @@ class WeightFree(Scope, Observer):
             notes.append(f"The model caught this error, and may have run otherwise: {self.executor.refusals[0]}")
         if report.active_params < report.params:
             notes.append(assumptions.BALANCED)
-        if self.executor.saw_autocast:
-            notes.append(AUTOCAST)
-        return with_notes(replace(report, run=replace(report.run, weight_free=True)), *notes)
+        if self.executor.autocast.met_cuda_block:
+            notes.append(autocast.ON_CUDA)
+        gpu, name = self.executor.gpu, self._hardware.name if self._hardware else ""
+        if name and (gpu is None or gpu.is_assumed):
+            notes.append((_NO_GPU if gpu is None else _ASSUMED_GPU).format(name))
+        run = replace(report.run, weight_free=True, dispatched_as=name if gpu else "")
+        return with_notes(replace(report, run=run), *notes)
+
+    def _follow(self, gpu: Gpu | None, undo: ExitStack) -> None:
+        is_in_block, dtype = torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
+        executor, backend = self.executor, "CPU" if gpu is None else "CUDA"
+        undo.enter_context(overriding(vars(executor), gpu=gpu))
+        undo.enter_context(overriding(vars(executor.autocast), backend=backend))
+        undo.enter_context(overriding(vars(meta), backend=backend))
+        if gpu is not None:
+            undo.enter_context(_GPU_KERNELS)
+            executor.autocast.met_cuda_block = False
+            if is_in_block:
+                undo.enter_context(torch.autocast("cpu", dtype))
 
     def _call_module(self, proceed: Proceed, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if _local.run is self:
@@ -197,10 +236,11 @@ class WeightFree(Scope, Observer):
     def _start_executor(self, undo: ExitStack) -> None:
         import_compiler()  # Meta kernels would, and it would then note the replaced functions as torch's own.
         undo.callback(self._finish_executor)
-        self.executor.saw_autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+        self.executor.autocast.met_cuda_block = torch.is_autocast_enabled("cuda")
         self.executor.progress = undo.enter_context(Progress())
         for patch in (EAGER, *_PATCHES):
             undo.enter_context(patch)
+        self.executor.autocast.start(_AUTOCAST, undo)
         undo.enter_context(launches_withheld(self._forget))
         undo.callback(self.executor.survivors.collect_garbage)
         undo.enter_context(self.executor)
@@ -225,8 +265,8 @@ class WeightFree(Scope, Observer):
         executor.models.clear()
         executor.survivors.empty_caches()
         self.notes += executor.survivors.notes()
-        if executor.saw_autocast:
-            warn_the_user(AUTOCAST)
+        if executor.autocast.met_cuda_block:
+            warn_the_user(autocast.ON_CUDA)
 
 
 @contextmanager

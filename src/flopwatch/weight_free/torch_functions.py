@@ -16,7 +16,12 @@ import torch
 from flopwatch.capture import TO_LIST, TO_NUMPY, Event, Patch, Proceed
 from flopwatch.torch_internals.dispatch import fake_mode, mapped
 from flopwatch.torch_internals.sharding import META_CHECK
-from flopwatch.torch_internals.tensors import FUSED_OPTIMIZER_DEVICES, handles_its_operators, note_factory_functions
+from flopwatch.torch_internals.tensors import (
+    FOREACH_DEVICES,
+    FUSED_OPTIMIZER_DEVICES,
+    handles_its_operators,
+    note_factory_functions,
+)
 from flopwatch.weight_free.errors import NeedsRealRunError
 from flopwatch.weight_free.executor import Executor
 from flopwatch.weight_free.known_values import CPU, META
@@ -99,16 +104,44 @@ def _deep_copy(executor: Executor, original: Proceed, tensor: torch.Tensor, memo
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def _meta_as_cpu(executor: Executor, original: Proceed, *args: Any, **kwargs: Any) -> Any:
-    """For `torch.autocast(x.device.type, enabled=False)` and its kin."""
-    args, kwargs = mapped(str, lambda name: "cpu" if name == "meta" else name, (args, kwargs))
-    return original(*args, **kwargs)
+def _autocast_state(executor: Executor, original: Proceed, *args: Any, **kwargs: Any) -> Any:
+    """For the functions that read or set it. Those that are given no device mean "cuda"."""
+    if "device_type" in kwargs:
+        args = (kwargs.pop("device_type"), *args)
+    device, rest = (args[0], args[1:]) if args and isinstance(args[0], str) else ("cuda", args)
+    return original(executor.autocast.device_for(device), *rest, **kwargs)
 
 
-def _make_autocast(executor: Executor, original: Proceed, self: Any, *args: Any, **kwargs: Any) -> None:
-    if kwargs.get("enabled", args[2] if len(args) > 2 else True):
-        executor.saw_autocast = True
-    _meta_as_cpu(executor, original, self, *args, **kwargs)
+def _switch_autocast(executor: Executor, original: Proceed, *args: Any, **kwargs: Any) -> None:
+    _autocast_state(executor, original, *args, **kwargs)
+    executor.autocast.follow_state()
+
+
+def _make_autocast(
+    executor: Executor,
+    original: Proceed,
+    self: Any,
+    device_type: Any,
+    dtype: torch.dtype | None = None,
+    enabled: bool = True,
+    cache_enabled: bool | None = None,
+) -> None:
+    """Without a GPU, torch would switch a block for "cuda" off. Its dtype is float16, unless one is set around it."""
+    autocast = executor.autocast
+    device = autocast.device_for(device_type) if isinstance(device_type, str) else device_type
+    autocast.met_cuda_block |= device == "cuda" and enabled
+    if dtype is None and device_type != "cpu" and autocast.backend == "CUDA" and not torch.is_autocast_enabled("cpu"):
+        dtype = torch.float16
+    original(self, device, dtype, enabled, cache_enabled)
+
+
+def _clear_casts(executor: Executor, original: Proceed) -> None:
+    executor.autocast.cache.clear()
+    original()
+
+
+def _with_meta_on_gpus(executor: Executor, original: Proceed) -> list[str]:
+    return [*original(), *(["meta"] if executor.gpu is not None else [])]
 
 
 _REPLACEMENTS: dict[str, list[tuple[str, str, Proceed]]] = {
@@ -124,10 +157,16 @@ _REPLACEMENTS: dict[str, list[tuple[str, str, Proceed]]] = {
     "Transformers 4 indexes the token ids with a list, which loses their values, only to print a warning.": [
         ("transformers.modeling_utils", "PreTrainedModel.warn_if_padding_and_no_attention_mask", lambda *_, **__: None),
     ],
-    "They would refuse the meta device.": [
-        ("torch", "is_autocast_enabled", _meta_as_cpu),
-        ("torch", "get_autocast_dtype", _meta_as_cpu),
+    'Autocast for "meta", and for "cuda" where the run follows a GPU, is the run\'s own.': [
+        ("torch", "is_autocast_enabled", _autocast_state),
+        ("torch", "get_autocast_dtype", _autocast_state),
+        ("torch", "set_autocast_dtype", _autocast_state),
+        ("torch", "set_autocast_enabled", _switch_autocast),
         ("torch", "autocast.__init__", _make_autocast),
+        ("torch", "clear_autocast_cache", _clear_casts),
+    ],
+    "On a GPU, optimizers update all weights at once.": [(*each, _with_meta_on_gpus) for each in FOREACH_DEVICES],
+    "They would refuse the meta device.": [
         (*FUSED_OPTIMIZER_DEVICES, lambda executor, original: [*original(), "meta"]),
         (*META_CHECK, lambda executor, original, group: None),
     ],
