@@ -65,6 +65,22 @@ def find_rated(name: str) -> Hardware | None:
     return None
 
 
+class ListedMemory(NamedTuple):
+    bytes: int
+    usable_bytes: int | None
+    """What such a card has reported to PyTorch, where a source gives it."""
+    architecture: str
+
+
+def listed_memory(name: str) -> ListedMemory | None:
+    """What the table has for the name of a rated record, which an earlier release may have saved."""
+    for entry in _table()["devices"].values():
+        if name == entry["name"] or name.startswith(f"{entry['name']} ("):
+            usable = round(entry["usable_gib"] * 2**30) if "usable_gib" in entry else None
+            return ListedMemory(round(entry["memory_gib"] * 2**30), usable, entry["architecture"])
+    return None
+
+
 def variants_of(name: str) -> list[str]:
     """The short names that hold every word of `name`, as "h100-sxm" and "h100-pcie" do for "H100"."""
     wanted = set(_words(name))

@@ -12,6 +12,8 @@ Place = tuple[str, Phase]
 
 Attention = Literal["dense", "masked"]
 
+Verdict = Literal["fits", "tight", "does not fit"]
+
 OVERHEAD = "(overhead)"
 """The `op` of rows that hold a module's time between operators: Python, dispatch, an idle device."""
 

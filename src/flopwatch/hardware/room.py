@@ -1,0 +1,72 @@
+"""How large a peak of live tensors a device holds, after what its driver, context and allocator take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from flopwatch.hardware.gpus import gpu_of
+from flopwatch.hardware.lookup import listed_memory
+from flopwatch.report.records import Hardware, Verdict
+
+# The lowest and highest figures: stas00/ml-engineering for the context, and 19 Megatron runs for the allocator.
+CONTEXT_BYTES = (2**29, 2**31)
+ALLOCATOR_SHARE = (0.028, 0.093)
+
+# Usable over listed memory, rounded down from the lowest that the device table has for a card of the kind.
+_SHARE_WITH_ECC_IN_GDDR = 0.91
+_SHARE_OF_RTX = 0.95
+_SHARE_WITH_HBM = 0.98
+_GDDR_ARCHITECTURES = ("sm75", "sm86", "sm89", "sm120")
+
+Basis = Literal["reported", "estimated", "given", "listed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Room:
+    usable_bytes: int
+    """What PyTorch can use: the "total capacity" of its out-of-memory messages."""
+    basis: Basis
+    """Whether the device reported that figure, a rule estimated it, the user gave it, or a TPU's maker lists it."""
+    is_gpu: bool
+
+    @property
+    def fits_up_to(self) -> int:
+        """The largest peak that leaves room for the highest figures. Other devices are given a GPU's margin."""
+        return self._left_by(CONTEXT_BYTES[1], ALLOCATOR_SHARE[1])
+
+    @property
+    def tight_up_to(self) -> int:
+        """The largest peak that leaves room for the lowest figures. Only a GPU is known to need any."""
+        return self._left_by(CONTEXT_BYTES[0], ALLOCATOR_SHARE[0]) if self.is_gpu else self.usable_bytes
+
+    def verdict(self, peak_bytes: int) -> Verdict:
+        if peak_bytes <= self.fits_up_to:
+            return "fits"
+        return "tight" if peak_bytes <= self.tight_up_to else "does not fit"
+
+    def _left_by(self, context: int, allocator: float) -> int:
+        return max(0, int((self.usable_bytes - context) / (1 + allocator)))
+
+
+def room_on(hardware: Hardware) -> Room | None:
+    """None if the device's memory is not known."""
+    if not (memory := hardware.memory_bytes):
+        return None
+    is_gpu = gpu_of(hardware) is not None
+    listed = listed_memory(hardware.name) if hardware.origin == "rated" else None
+    if listed is None or listed.bytes != memory:  # A device of this machine has reported its own figure.
+        return Room(usable_bytes=memory, basis="given" if hardware.origin == "given" else "reported", is_gpu=is_gpu)
+    if listed.architecture == "tpu":
+        return Room(usable_bytes=memory, basis="listed", is_gpu=False)
+    if listed.usable_bytes is not None:
+        return Room(usable_bytes=listed.usable_bytes, basis="reported", is_gpu=True)
+    share = _usable_share(hardware.name, listed.architecture)
+    return Room(usable_bytes=int(memory * share), basis="estimated", is_gpu=True)
+
+
+def _usable_share(name: str, architecture: str) -> float:
+    if architecture not in _GDDR_ARCHITECTURES:
+        return _SHARE_WITH_HBM
+    # A data-centre card with GDDR memory comes with error correction on, which takes a sixteenth of it.
+    return _SHARE_OF_RTX if "RTX" in name else _SHARE_WITH_ECC_IN_GDDR
