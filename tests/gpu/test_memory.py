@@ -55,3 +55,18 @@ def test_a_weight_free_peak(device):
     counted, allocated = peaks("plain", device, weight_free=True, foreach=True)
 
     assert counted == pytest.approx(allocated, rel=0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+def test_a_weight_free_run_follows_this_gpu(precision):
+    layer = nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True)
+    model = nn.Sequential(layer, nn.RMSNorm(1024), nn.BatchNorm1d(512)).cuda()
+    x, options = torch.randn(8, 512, 1024, device="cuda"), {"optimizer": "adamw", "precision": precision}
+
+    real, free = (fw.count(model, x, hardware="cuda", weight_free=each, **options) for each in (False, True))
+
+    assert {(row.op, row.dtype) for row in free.rows if row.flops} == {
+        (row.op, row.dtype) for row in real.rows if row.flops
+    }
+    assert free.peak_bytes == pytest.approx(real.peak_bytes, rel=0.03)
