@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from flopwatch.capture import Options, muted
+from flopwatch.capture import Observer, Options, muted
 from flopwatch.counting.counter import announce_uncounted, session_for
 from flopwatch.errors import InputError
 from flopwatch.hardware import resolve
@@ -128,13 +128,14 @@ def described(report: Report, step: Step) -> Report:
     return with_notes(replace(report, run=replace(report.run, recipe=step.recipe)), *step.notes)
 
 
-def count_step(step: Step) -> Report:
-    """Count a step that has been entered, in its steady state."""
+def count_step(step: Step, observers: Callable[[], Iterable[Observer]] = tuple) -> Report:
+    """Count a step that has been entered, in its steady state. `observers` makes more of them for each counted run."""
     is_warm_up = step.needs_warm_up
     while True:
         options = replace(step.options, memory=False) if is_warm_up else step.options
+        session = session_for(step.module, options, *(() if is_warm_up else observers()), step=step)
         try:
-            with muted() if is_warm_up else nullcontext(), session_for(step.module, options, step=step) as session:
+            with muted() if is_warm_up else nullcontext(), session:
                 step()
         except StopIteration as error:
             if lost := step.snapshot.lost_progress():

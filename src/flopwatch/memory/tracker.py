@@ -82,6 +82,10 @@ class LiveStorages:
         self._freed_since_peak: list[Block] = []
         self._curve = Curve()
 
+    def levels(self) -> tuple[int, int]:
+        """The bytes that the run began with, as far as they are known yet, and how many more are alive now."""
+        return self._from_before, self._level
+
     def add(self, storage: torch.UntypedStorage, kind: Kind, module: str, is_new: bool) -> Block:
         key, size = key_of_storage(storage), storage.nbytes()
         born = self._now + 1 if is_new else _BEFORE_THE_RUN

@@ -37,12 +37,12 @@ def prefill(
 
     `report.run.cache_bytes` is the size of the cache afterwards. The options are those of `flopwatch.count`.
     """
-    prompt = _prompt(model, args, kwargs)
+    prompt = prompt_of(model, args, kwargs)
     sizes = []
 
     def run(model: Callable[..., Any], **prompt: Any) -> Any:
         output = model(**prompt)
-        sizes.append(_size_of(_cache_in(output, model)))
+        sizes.append(_size_of(cache_in(output, model)))
         return output
 
     options = options_for(
@@ -70,7 +70,7 @@ def decode(
 
     `report.run.cache_bytes` is the size of the cache before the step. The options are those of `flopwatch.count`.
     """
-    prompt = _prompt(model, args, kwargs)
+    prompt = prompt_of(model, args, kwargs)
     ids_name = "decoder_input_ids" if "decoder_input_ids" in prompt else "input_ids"
     if ids_name not in prompt:
         raise InputError("A decode step continues a prompt of token ids. Pass them as input_ids.")
@@ -91,7 +91,7 @@ def _next_token(prefill: Step, ids_name: str, counter: Counter) -> int:
     model, prompt = prefill.function, prefill.kwargs
     with prefill.autocast():
         output = model(**prompt)
-    cache = _cache_in(output, model)
+    cache = cache_in(output, model)
     cache_bytes = _size_of(cache)
     step = {ids_name: prompt[ids_name][:, -1:].clone(), "use_cache": True, _cache_parameter(model): cache}
     mask_name = ids_name.replace("input_ids", "attention_mask")
@@ -107,7 +107,7 @@ def _next_token(prefill: Step, ids_name: str, counter: Counter) -> int:
     return cache_bytes
 
 
-def _prompt(model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+def prompt_of(model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     """The arguments of a prefill, all by name."""
     positional, named = split_arguments(args, kwargs)
     _cache_parameter(model)
@@ -131,7 +131,7 @@ def _cache_parameter(model: Callable[..., Any]) -> str:
     raise _no_cache(model)
 
 
-def _cache_in(output: Any, model: Callable[..., Any]) -> Any:
+def cache_in(output: Any, model: Callable[..., Any]) -> Any:
     for name in _CACHE_NAMES:
         cache = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
         if cache is not None:

@@ -142,12 +142,17 @@ def _has_decoder(model: Any, parameters: Any) -> bool:
 
 def _default_length(config: Any, request: Request) -> int:
     """`DEFAULT_TOKENS`, or as many as the model has positions for."""
+    usable = positions_of(config)
+    return DEFAULT_TOKENS if usable is None else min(DEFAULT_TOKENS, usable - request.spare_positions)
+
+
+def positions_of(config: Any) -> int | None:
+    """The most tokens that the model has positions for. None if its config names no limit."""
     limit = first_field(config.get_text_config(), "max_target_positions", "max_position_embeddings", "n_positions")
     if not isinstance(limit, int) or limit < 1:
-        return DEFAULT_TOKENS
+        return None
     # A table of 514 rows serves 512 tokens, where positions start after the padding index.
-    usable = limit - 2 if limit > 4 and (limit - 2).bit_count() == 1 else limit
-    return min(DEFAULT_TOKENS, usable - request.spare_positions)
+    return limit - 2 if limit > 4 and (limit - 2).bit_count() == 1 else limit
 
 
 def default_input(model: Any, name: str, batch: int, request: Request) -> torch.Tensor:
