@@ -22,14 +22,12 @@ MAX_MODULES = 250_000
 """Modules are real Python objects, even on the meta device."""
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
+def import_extra(module: str, extra: str, user: str = "This target") -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         problem = "is not installed" if error.name == module else f"cannot be imported ({summary_of(error)})"
-        raise InputError(
-            f"This target needs {module}, which {problem}. Run: pip install 'flopwatch[{extra}]'"
-        ) from error
+        raise InputError(f"{user} needs {module}, which {problem}. Run: pip install 'flopwatch[{extra}]'") from error
 
 
 def build(name: str, construct: Callable[[], nn.Module], request: Request) -> nn.Module:

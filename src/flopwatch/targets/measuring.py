@@ -9,15 +9,10 @@ import logging
 import os
 import pkgutil
 import re
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import torch
-from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from flopwatch.errors import FlopwatchError, InputError, did_you_mean
 from flopwatch.files import check_name, check_outputs
@@ -26,10 +21,10 @@ from flopwatch.report.report import Report, with_notes
 from flopwatch.state.walker import tensors_of
 from flopwatch.targets.examples import EXAMPLES
 from flopwatch.targets.failures import failing_module, is_misfit, is_own_fault, summary_of
+from flopwatch.targets.preparing import prepare
 from flopwatch.targets.target import Inputs, Request, Target, map_inputs, shape_text
 from flopwatch.targets.user_models import load_code, load_file
 from flopwatch.torch_internals import error_texts
-from flopwatch.torch_internals.graphs import GRAPH_MODULES
 from flopwatch.weight_free.errors import NeedsRealRunError
 
 Measure = Callable[[Target, Inputs], Report]
@@ -63,8 +58,7 @@ def measure_target(name: str, request: Request, measure: Measure) -> Report:
 
 
 def _measure_target(name: str, request: Request, measure: Measure) -> Report:
-    target = load_target(name, request)
-    notes = [*target.notes, enable_checkpointing(target.model)] if request.checkpointing else [*target.notes]
+    target = prepare(load_target(name, request), request)
     inputs = target.make_inputs(replace(request, weight_free=target.weight_free))
     if request.device is not None:
         inputs = map_inputs(inputs, lambda tensor: tensor.to(request.device))
@@ -86,9 +80,9 @@ def _measure_target(name: str, request: Request, measure: Measure) -> Report:
         if _is_bad_input(cause, target, request):
             raise InputError(_explanation(cause, name, target, inputs, request)) from error
         raise
-    recipe = "; ".join(filter(None, [*target.recipe, "checkpointing" * request.checkpointing, report.run.recipe]))
+    recipe = "; ".join(filter(None, [*target.recipe, report.run.recipe]))
     run = replace(report.run, model=name, recipe=recipe, samples=inputs.samples or report.run.samples)
-    notes += [*inputs.notes, *_idle_towers(report, inputs.towers)]
+    notes = [*target.notes, *inputs.notes, *_idle_towers(report, inputs.towers)]
     return with_notes(replace(report, run=replace(run, tokens=run.tokens or inputs.tokens)), *notes)
 
 
@@ -216,41 +210,3 @@ def _cast(model: torch.nn.Module, dtype: torch.dtype) -> None:
     # `model.to(dtype)` would drop the imaginary part of complex buffers.
     method = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float64: "double"}.get(dtype, "float")
     getattr(torch.nn.Module, method)(model)  # A ScriptModule hides some of these methods, though they work on it.
-
-
-def enable_checkpointing(model: Any) -> str:
-    """By the library's own switch where there is one, else around each repeated block. Returns a note."""
-    if getattr(model, "supports_gradient_checkpointing", False):
-        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-        enable({"use_reentrant": False})
-        model.train()  # The switch does nothing in eval mode.
-        return "Activation checkpointing is on, by the model's own switch."
-    if hasattr(model, "set_grad_checkpointing"):
-        with suppress(AssertionError):  # How a timm model says that it has none.
-            model.set_grad_checkpointing()
-            return "Activation checkpointing is on, by the model's own switch."
-
-    in_python = isinstance(model, nn.Module) and not isinstance(model, GRAPH_MODULES)
-    blocks = list(dict.fromkeys(_repeated_blocks(model))) if in_python else []
-    if not blocks:
-        raise InputError(
-            "--checkpointing found no repeated blocks in a ModuleList or Sequential. "
-            "Call torch.utils.checkpoint in the model itself, and leave the flag out."
-        )
-    for block in blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    return f"Activation checkpointing is on, around each of {len(blocks):,} repeated blocks."
-
-
-def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost members of a list that have submodules and share their class with a sibling."""
-    children = list(module.children())
-    kinds = [type(child) for child in children] if isinstance(module, nn.ModuleList | nn.Sequential) else []
-    for child in children:
-        is_repeated = kinds.count(type(child)) > 1 and any(True for _ in child.children())
-        inner = list(_repeated_blocks(child))
-        # A container is a block only if it holds none: it may be a stage of them.
-        if is_repeated and not isinstance(child, nn.ModuleList) and not (isinstance(child, nn.Sequential) and inner):
-            yield child
-        else:
-            yield from inner

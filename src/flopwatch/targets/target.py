@@ -51,10 +51,14 @@ class Request:
     """How many of the model's positions a default length must leave for tokens still to come."""
 
     def __post_init__(self) -> None:
-        for flag, size in (("--batch", self.batch), ("--seq", self.seq)):
+        for flag, size in (("--batch", self.batch), ("--seq", self.seq), ("--lora", self.lora)):
             if size is not None and (not isinstance(size, int) or size < 1):
                 raise InputError(f"{flag} takes a whole number of 1 or more, not {size!r}.")
         check_tokens(self.batch or 1, self.seq or 1)
+        if isinstance(self.lora, bool):
+            raise InputError(f"--lora takes the adapters' rank, such as 16, not {self.lora}.")
+        if self.lora_targets and self.lora is None:
+            raise InputError("--lora-targets names the layers that LoRA adapts. Give a rank too, as in --lora 16.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +86,10 @@ class Target:
     notes: tuple[str, ...] = ()
     recipe: tuple[str, ...] = ()
     """What has been done to the model, each in a few words."""
+
+    def after(self, words: str, *notes: str) -> Target:
+        """With one more part of the recipe, if there are words for it, and what the report has to say of that."""
+        return replace(self, recipe=(*self.recipe, *filter(None, [words])), notes=(*self.notes, *notes))
 
 
 def check_tokens(batch: int, seq: int) -> None:

@@ -1,0 +1,35 @@
+"""Applies a request's recipe to a loaded model: quantization, then LoRA, then checkpointing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+
+from flopwatch.targets.checkpointing import enable_checkpointing
+from flopwatch.targets.linear_layers import find_layers
+from flopwatch.targets.lora import add_adapters
+from flopwatch.targets.quantization.applying import quantize
+from flopwatch.targets.target import Inputs, Request, Target, float_dtype
+
+
+def prepare(target: Target, request: Request) -> Target:
+    """The model is changed in place, so each recipe needs a target that is newly loaded."""
+    dtype = float_dtype(target.model)
+    layers = cache(partial(find_layers, target, request))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        target = quantize(target, request, layers)
+        if request.lora is not None:
+            target = add_adapters(target, request, layers())
+    if float_dtype(target.model) is not dtype:  # The first weight is now an adapter's, or a quantized one.
+        target = replace(target, make_inputs=partial(_inputs_in, dtype, target.make_inputs))
+    if request.checkpointing:
+        target = target.after("checkpointing", enable_checkpointing(target.model))
+    return target
+
+
+def _inputs_in(dtype: torch.dtype, make_inputs: Callable[[Request], Inputs], request: Request) -> Inputs:
+    return make_inputs(replace(request, dtype=request.dtype or dtype))

@@ -1,0 +1,1 @@
+"""Stores the weights of a target in fewer bits."""
