@@ -66,14 +66,18 @@ class Options:
     """A key of `PRECISIONS`."""
     accumulate: int = 1
     optimizer_in_backward: bool = False
+    says_recipe: bool = False
+    """The model has been changed by a recipe, so the report is to describe the step too."""
 
     def __post_init__(self) -> None:
         if self.attention not in get_args(Attention):
             raise InputError(f'attention must be "dense" or "masked", not {self.attention!r}.')
+        if type(self.accumulate) is not int or self.accumulate < 1:
+            raise InputError(f"accumulate takes a whole number of batches, 1 or more, not {self.accumulate!r:.80}.")
 
     @property
     def trains(self) -> bool:
-        return bool(self.backward) or self.optimizer is not None
+        return bool(self.backward) or self.optimizer is not None or self.accumulate > 1
 
 
 class _ThisThread(threading.local):

@@ -56,7 +56,8 @@ def count(
         kwargs: Keyword arguments.
         backward: Also differentiate the output's `loss`, or else the sum of its floating-point tensors.
             A function maps the output to the loss.
-        optimizer: An instance, or a name such as "adamw", to take a step with. It implies `backward`.
+        optimizer: An instance, or a name such as "adamw", "adamw-fused" or "adamw8bit", to take a step with. It
+            implies `backward`.
         attention: "masked" counts only the query-key pairs that masks allow.
         weight_free: Follow shapes only, with no arithmetic. The weights may be real, or on the meta device.
         memory: Also find the peak of live tensor storage.
@@ -125,7 +126,10 @@ def described(report: Report, step: Step) -> Report:
         report = replace(report, hardware=hardware)
         if not report.run.weight_free and report.run.device == "cpu" and gpu_of(hardware) is not None:
             report = with_notes(report, _ON_CPU.format(hardware.name))
-    return with_notes(replace(report, run=replace(report.run, recipe=step.recipe)), *step.notes)
+    run, batches = report.run, step.options.accumulate
+    samples, tokens = (size and size * batches for size in (run.samples, run.tokens))
+    run = replace(run, recipe=step.recipe(report), samples=samples, tokens=tokens)
+    return with_notes(replace(report, run=run), *step.notes)
 
 
 def count_step(step: Step, observers: Callable[[], Iterable[Observer]] = tuple) -> Report:
@@ -136,7 +140,7 @@ def count_step(step: Step, observers: Callable[[], Iterable[Observer]] = tuple) 
         session = session_for(step.module, options, *(() if is_warm_up else observers()), step=step)
         try:
             with muted() if is_warm_up else nullcontext(), session:
-                step()
+                step(session)
         except StopIteration as error:
             if lost := step.snapshot.lost_progress():
                 raise InputError(_OUT_OF_BATCHES.format(lost[0])) from error

@@ -13,18 +13,23 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from flopwatch.capture import OPTIMIZER_STEP, Options, Scope, deliver_interrupt, run_counted
-from flopwatch.errors import InputError, did_you_mean
-from flopwatch.hardware.precisions import PRECISIONS
+from flopwatch.capture import OPTIMIZER_STEP, Options, Scope, Session, deliver_interrupt, run_counted
+from flopwatch.errors import InputError
+from flopwatch.report.report import Report
+from flopwatch.state.accumulation import run_batches
 from flopwatch.state.precision import autocast_for, cast_inputs, cast_weights
+from flopwatch.state.recipe import has_recipe, precision_words, recipe_words
 from flopwatch.state.snapshot import Snapshot
+from flopwatch.state.update import Update
 from flopwatch.state.walker import Walker, map_tensors, mentions, tensors_of
 from flopwatch.torch_internals.autograd import base_of
 from flopwatch.torch_internals.dispatch import without_modes
-from flopwatch.torch_internals.error_texts import needs_grad_enabled, refuses_weights
+from flopwatch.torch_internals.error_texts import needs_grad_enabled
 from flopwatch.torch_internals.modules import script_owner
 
 _FIRST_UPDATE = "This is the optimizer's first step, which also makes its state. Later steps need more memory."
+_REPEATED = "Of the {:,} batches, {} ran. The last two did the same work, and each later one is counted as that."
+_NO_MASTER = "This function calls backward by itself, so it has bfloat16 gradients and no master copy."
 
 
 class Step(Scope):
@@ -41,23 +46,16 @@ class Step(Scope):
             model = model.module()
         if not callable(model) or isinstance(model, type):
             raise InputError(f"The model must be a module or a function, not {model!r:.80}. Pass an instance.")
-        optimizer = options.optimizer
-        if not isinstance(optimizer, str | None) and not hasattr(optimizer, "param_groups"):
-            raise InputError(
-                f'optimizer must be an optimizer instance or a name such as "adamw", not {optimizer!r:.80}.'
-            )
+        self._update = Update(options)
         self.function = model
         self.module = module_of(model)
         self.options = options
         self.args, self.kwargs = split_arguments(args, kwargs)
-        self.optimizer = None if isinstance(optimizer, str) else optimizer
         self.notes: list[str] = []
         """Afterwards: what the report has to say of the step, such as what could not be put back."""
-        self.recipe = (
-            "" if options.precision is None else f"{PRECISIONS[options.precision].words} ({options.precision})"
-        )
-        """How the step is run, in words."""
-        self._optimizer_class = _optimizer_named(optimizer) if isinstance(optimizer, str) else None
+        self.kind = "forward pass"
+        """What the recipe calls a step that does not differentiate."""
+        self._batches_run = options.accumulate
         self._loss_of = options.backward if callable(options.backward) else _default_loss
         self._is_guess = not options.trains
         self._is_steady = self._has_updated = False
@@ -71,8 +69,17 @@ class Step(Scope):
     @property
     def needs_warm_up(self) -> bool:
         """The first run will make weights or optimizer state, and so be unlike the later ones."""
-        lacks_state = self._optimizer_class is not None if self.optimizer is None else not self.optimizer.state
-        return lacks_state or bool(self.snapshot.lazy_modules)
+        return self._update.lacks_state or bool(self.snapshot.lazy_modules)
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        return self._update.optimizer
+
+    def recipe(self, report: Report) -> str:
+        """How the step that gave this report was run, in words. Empty if nothing was chosen."""
+        if not has_recipe(self.options, self._update):
+            return ""
+        return recipe_words(self.kind, self._precision_words, self.options, self._update, report)
 
     def _set_up(self, undo: ExitStack) -> None:
         self._thread = threading.get_ident()
@@ -89,10 +96,13 @@ class Step(Scope):
         self.snapshot.save(
             self.function, self.module, self.args, self.kwargs, self.optimizer, callbacks=(self._loss_of,)
         )
+        if has_recipe(self.options, self._update):
+            self._precision_words = precision_words(self.options.precision, self.snapshot.parameters())
         self._set_gradients_aside()
         undo.enter_context(OPTIMIZER_STEP.listening(self))
 
-    def __call__(self) -> None:
+    def __call__(self, session: Session | None = None) -> None:
+        """With the session that counts it, accumulation need not run every batch."""
         deliver_interrupt()
         if not self._has_grad:
             with torch.no_grad():
@@ -100,12 +110,11 @@ class Step(Scope):
         elif not self.options.trains:
             with torch.inference_mode(False), torch.enable_grad():
                 self._run_function()
-        elif issubclass(self._optimizer_class or type(self.optimizer), torch.optim.LBFGS):
-            self._made_optimizer(lambda weight: weight.requires_grad).step(self._closure)
+        elif self._update.needs_closure:
+            self._update.with_closure(functools.partial(self._closure, session), self.snapshot.parameters())
         else:
-            self._loss().backward()
-            if self.options.optimizer is not None:
-                _update(self._made_optimizer(lambda weight: weight.grad is not None))
+            self._run_batches(session)
+            self._update.after_backward(self.snapshot.parameters())
 
     def runs_again(self, error: Exception | None = None, is_warm_up: bool = False) -> bool:
         """After a watched run: whether it was not the one to count. If so the step has been rewound."""
@@ -167,28 +176,30 @@ class Step(Scope):
                 raise InputError(_NOTHING_TO_DIFFERENTIATE)
             return _total(loss)
 
-    def _closure(self) -> Any:
-        self.snapshot.clear_gradients()
-        loss = self._loss()
-        loss.backward()
-        return loss
+    def _run_batches(self, session: Session | None) -> torch.Tensor:
+        """Returns the last loss."""
+        losses = []
 
-    def _made_optimizer(self, is_trained: Callable[[torch.Tensor], bool]) -> Optimizer:
-        if self.optimizer is None:
-            assert self._optimizer_class is not None
-            weights = list(filter(is_trained, self.snapshot.parameters()))
-            if not weights:
-                raise InputError("The optimizer has no parameter to update. Pass a module with trainable parameters.")
-            try:
-                self.optimizer = self._optimizer_class(weights)  # type: ignore[call-arg]
-            except ValueError as error:
-                name = self._optimizer_class.__name__
-                cure = "Choose another optimizer, or in Python pass an instance that holds only the weights it takes."
-                raise InputError(f"{name} refuses this model: {error!s:.300}. {cure}") from None
-        return self.optimizer
+        def run_batch() -> None:
+            losses.clear()
+            losses.append(self._loss())
+            self._update.backward(losses[0], self.snapshot.parameters)
+
+        is_warm_up = session is not None and session.is_muted
+        self._batches_run = run_batches(run_batch, 1 if is_warm_up else self.options.accumulate, session)
+        return losses[0]
+
+    def _closure(self, session: Session | None) -> torch.Tensor:
+        self.snapshot.clear_gradients()
+        return self._run_batches(session)
 
     def _finish(self) -> None:
-        self.args, self.kwargs, self.optimizer = (), {}, None  # In a weight-free run they hold meta tensors.
+        self.args, self.kwargs = (), {}  # In a weight-free run they hold meta tensors.
+        self._update.close()
+        if self._batches_run < self.options.accumulate:
+            self.notes.append(_REPEATED.format(self.options.accumulate, self._batches_run))
+        if self._update.has_master and not self.options.trains and self.snapshot.backward_passes:
+            self.notes.append(_NO_MASTER)
         self.notes += self.snapshot.restore()
 
 
@@ -196,18 +207,6 @@ _NOTHING_TO_DIFFERENTIATE = (
     "backward has nothing to differentiate: no output was found that requires a gradient. Unfreeze a parameter, "
     "give an input requires_grad=True, or pass backward= a function that maps the output to the loss."
 )
-
-
-def _update(optimizer: Optimizer) -> None:
-    try:
-        optimizer.step()
-    except RuntimeError as error:
-        if not refuses_weights(error):
-            raise
-        cause = str(error).rstrip(".")
-        raise InputError(
-            f"{type(optimizer).__name__} refuses this model: {cause}. Choose another optimizer; plain SGD takes any."
-        ) from None
 
 
 def split_arguments(args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -249,18 +248,6 @@ def _for_backward(arguments: Any) -> Any:
 
     with without_modes(), torch.inference_mode(False):
         return map_tensors(stand_in, arguments)
-
-
-def _optimizer_named(name: str) -> type[Optimizer]:
-    known = {
-        key.lower(): kind
-        for key, kind in vars(torch.optim).items()
-        if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
-    }
-    if name.lower() not in known:
-        hint = did_you_mean(name.lower(), known) or f" The names are {', '.join(sorted(known))}."
-        raise InputError(f"There is no optimizer {name!r}.{hint}")
-    return known[name.lower()]
 
 
 def _default_loss(output: Any) -> torch.Tensor:

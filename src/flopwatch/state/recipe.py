@@ -1,0 +1,53 @@
+"""A step in words: its kind, its precision, its optimizer and how that updates."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from flopwatch.capture import Options
+from flopwatch.hardware.precisions import PRECISIONS
+from flopwatch.report.report import Report
+from flopwatch.state.update import Update
+
+_WAYS = {"aten::_fused_": "fused", "aten::_foreach_": "all weights at once"}
+"""By the operators that ran, since an optimizer's default depends on the device and on the weights."""
+
+
+def has_recipe(options: Options, update: Update) -> bool:
+    chosen = (options.hardware, options.precision, options.accumulate > 1, options.optimizer_in_backward)
+    return options.says_recipe or any(chosen) or (update.named is not None and not update.named.is_plain)
+
+
+def precision_words(precision: str | None, weights: Iterable[Tensor]) -> str:
+    """Without a precision, the dtypes that the weights have, the commonest first. Quantized ones have no say."""
+    if precision is not None:
+        return f"{PRECISIONS[precision].words} ({precision})"
+    sizes: Counter[str] = Counter()
+    for weight in weights:
+        if weight.is_floating_point() and weight.itemsize > 1 and not is_lazy(weight):
+            sizes[str(weight.dtype).removeprefix("torch.")] += weight.numel()
+    return f"{' and '.join(dtype for dtype, _ in sizes.most_common())} weights" if sizes else ""
+
+
+def recipe_words(kind: str, precision: str, options: Options, update: Update, report: Report) -> str:
+    """`kind` names a step that does not differentiate."""
+    rows = [row for row in report.rows if row.phase != "forward"]
+    operators = {row.op for row in rows if row.phase == "optimizer"}
+    if operators or update.kind is not None:
+        kind = "training step"
+    elif rows:
+        kind = "forward and backward, with no optimizer"
+    parts = [kind, precision]
+    if operators or update.kind is not None:
+        name = "its own optimizer" if update.kind is None else update.kind.__name__
+        ways = [words for start, words in _WAYS.items() if any(op.startswith(start) for op in operators)][:1]
+        if options.optimizer_in_backward:
+            ways = [*(way for way in ways if way == "fused"), "each weight inside backward"]
+        parts.append(", ".join([name, *(ways or ["one weight at a time"])]))
+    if options.accumulate > 1:
+        parts.append(f"gradients of {options.accumulate:,} batches added up")
+    return "; ".join(filter(None, parts))
