@@ -1,4 +1,4 @@
-"""Applies a request's recipe to a loaded model: quantization, then LoRA, then checkpointing."""
+"""Applies a request's recipe to a loaded model: quantization, LoRA, a chunked loss and checkpointing."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from functools import cache, partial
 
 import torch
 
+from flopwatch.targets import chunked_loss
 from flopwatch.targets.checkpointing import enable_checkpointing
 from flopwatch.targets.linear_layers import find_layers
 from flopwatch.targets.lora import add_adapters
@@ -26,6 +27,8 @@ def prepare(target: Target, request: Request) -> Target:
             target = add_adapters(target, request, layers())
     if float_dtype(target.model) is not dtype:  # The first weight is now an adapter's, or a quantized one.
         target = replace(target, make_inputs=partial(_inputs_in, dtype, target.make_inputs))
+    if request.chunked_loss:
+        target = target.after(chunked_loss.RECIPE, *chunked_loss.chunk_loss(target.model))
     if request.checkpointing:
         target = target.after("checkpointing", enable_checkpointing(target.model))
     return target
