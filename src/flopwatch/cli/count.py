@@ -20,7 +20,6 @@ from flopwatch.cli.flags import (
     add_target_flags,
     model_options,
     recipe_options,
-    trains,
 )
 from flopwatch.errors import InputError
 from flopwatch.planning.budget import SweepTable, check_sweep_files, cost_facts
@@ -66,7 +65,7 @@ def run(options: argparse.Namespace) -> int:
                 options.target,
                 **model,
                 seq=seq,
-                backward=trains(options) or tokens is not None,
+                backward=options.backward or tokens is not None,
                 optimizer=options.optimizer,
                 stage=options.stage,
                 attention=options.attention,

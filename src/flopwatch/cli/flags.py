@@ -52,7 +52,9 @@ def add_target_flags(parser: argparse.ArgumentParser, seq_help: str) -> None:
 
     step = parser.add_argument_group("step")
     step.add_argument("--backward", action="store_true", help="a training step: forward and backward")
-    step.add_argument("--optimizer", metavar="NAME", help="with an optimizer's update, such as adamw or sgd")
+    step.add_argument(
+        "--optimizer", metavar="NAME", help="with an optimizer's update, such as sgd, adamw, adamw-fused or adamw8bit"
+    )
     step.add_argument("--checkpointing", action="store_true", help="with activations recomputed in backward")
     step.add_argument("--memory", action="store_true", help="also find the peak of live tensor storage")
     step.add_argument(

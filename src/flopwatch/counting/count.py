@@ -18,7 +18,7 @@ from flopwatch.hardware.gpus import gpu_of
 from flopwatch.hardware.precisions import check_precision, precision_named
 from flopwatch.report.records import Attention, Hardware
 from flopwatch.report.report import Report, with_notes
-from flopwatch.state.step import Step
+from flopwatch.state.step import FORWARD, Step
 from flopwatch.torch_internals.error_texts import reads_meta_values
 from flopwatch.weight_free.run import WeightFree, current_weight_free
 
@@ -95,9 +95,14 @@ def options_for(hardware: Hardware | str | None, precision: str | None, *, memor
 
 
 def count_with(
-    model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None, options: Options, stacklevel: int = 3
+    model: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    options: Options,
+    stacklevel: int = 3,
+    kind: str = FORWARD,
 ) -> Report:
-    step = Step(model, args, kwargs, options)
+    step = Step(model, args, kwargs, options, kind)
     with entered(step):
         report = count_step(step)
     report = described(report, step)

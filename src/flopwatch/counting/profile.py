@@ -9,8 +9,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from flopwatch.capture import Options
-from flopwatch.counting.count import Backward, count_step
+from flopwatch.counting.count import Backward, count_step, described, options_for
 from flopwatch.counting.counter import announce_uncounted
 from flopwatch.errors import InputError
 from flopwatch.files import PathLike
@@ -47,6 +46,9 @@ def profile(
     hardware: Hardware | PathLike | None = None,
     warmup: int | None = None,
     repeats: int | None = None,
+    precision: str | None = None,
+    accumulate: int = 1,
+    optimizer_in_backward: bool = False,
 ) -> Report:
     """Count one step of `model` as `count` does, then time it: whole, by module and by operator.
 
@@ -65,7 +67,17 @@ def profile(
     if hardware is not None:
         resolve(hardware, ())
 
-    options = Options(backward=backward, optimizer=optimizer, attention=attention, memory=memory, strict=strict)
+    options = options_for(
+        None,  # The step runs where it is. `hardware` only gives the limits.
+        precision,
+        accumulate=accumulate,
+        optimizer_in_backward=optimizer_in_backward,
+        backward=backward,
+        optimizer=optimizer,
+        attention=attention,
+        memory=memory,
+        strict=strict,
+    )
     step = Step(model, args, kwargs, options)
     weights = () if step.module is None else step.module.parameters()
     if any(tensor.is_meta for tensor in (*tensors_of((step.args, step.kwargs)), *weights)):
@@ -80,7 +92,7 @@ def profile(
             announce_uncounted(counted, strict)
         report = Passes(step, counted, progress).timed_report(warmup, repeats)
     announce_uncounted(report, strict)
-    return with_hardware(with_notes(report, *step.notes), hardware)
+    return with_hardware(described(report, step), hardware)
 
 
 def with_hardware(report: Report, hardware: Hardware | PathLike | None = None) -> Report:

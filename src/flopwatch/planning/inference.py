@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from flopwatch.capture import Options
 from flopwatch.counting.count import count_with, described, entered, options_for
 from flopwatch.counting.counter import Counter
 from flopwatch.errors import InputError
@@ -37,6 +38,13 @@ def prefill(
 
     `report.run.cache_bytes` is the size of the cache afterwards. The options are those of `flopwatch.count`.
     """
+    options = options_for(
+        hardware, precision, attention=attention, weight_free=weight_free, memory=memory, strict=strict
+    )
+    return prefill_with(model, args, kwargs, options)
+
+
+def prefill_with(model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None, options: Options) -> Report:
     prompt = prompt_of(model, args, kwargs)
     sizes = []
 
@@ -45,10 +53,7 @@ def prefill(
         sizes.append(_size_of(cache_in(output, model)))
         return output
 
-    options = options_for(
-        hardware, precision, attention=attention, weight_free=weight_free, memory=memory, strict=strict
-    )
-    report = count_with(MethodType(run, model), (), prompt, options, stacklevel=4)
+    report = count_with(MethodType(run, model), (), prompt, options, stacklevel=5, kind="prefill")
     logits = "only the last token" if "logits_to_keep" in prompt else "every token, since this model cannot skip any"
     report = replace(report, run=replace(report.run, model=type(model).__name__, cache_bytes=sizes[-1]))
     return with_notes(report, f"Prefill: the prompt fills the KV cache, and logits are computed for {logits}.")
@@ -70,14 +75,20 @@ def decode(
 
     `report.run.cache_bytes` is the size of the cache before the step. The options are those of `flopwatch.count`.
     """
+    options = options_for(
+        hardware, precision, attention=attention, weight_free=weight_free, memory=memory, strict=strict
+    )
+    return decode_with(model, args, kwargs, options)
+
+
+def decode_with(model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None, options: Options) -> Report:
     prompt = prompt_of(model, args, kwargs)
     ids_name = "decoder_input_ids" if "decoder_input_ids" in prompt else "input_ids"
     if ids_name not in prompt:
         raise InputError("A decode step continues a prompt of token ids. Pass them as input_ids.")
     ids = prompt[ids_name]
-    options = options_for(hardware, precision, weight_free=weight_free, memory=memory)
-    counter = Counter(module_of(model), attention=attention, memory=options.memory, strict=strict)
-    step = Step(model, (), prompt, options)  # It puts back what the prefill changes.
+    counter = Counter(module_of(model), attention=options.attention, memory=options.memory, strict=options.strict)
+    step = Step(model, (), prompt, options, "decode step")  # It puts back what the prefill changes.
     with entered(step):
         cache_bytes = _next_token(step, ids_name, counter)
     report = described(counter.report, step)

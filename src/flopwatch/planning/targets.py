@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 
-from flopwatch.counting.count import count, options_for
+from flopwatch.counting.count import count_with, options_for
 from flopwatch.errors import InputError
 from flopwatch.hardware.precisions import PRECISIONS
-from flopwatch.planning.inference import decode, prefill
+from flopwatch.planning.inference import decode_with, prefill_with
 from flopwatch.report.records import Attention, Hardware
 from flopwatch.report.report import Report
+from flopwatch.state.update import check_update
 from flopwatch.targets.measuring import measure_target
 from flopwatch.targets.notation import parse_dtype
 from flopwatch.targets.target import Inputs, Target, make_request
 
-_STAGES = {"prefill": prefill, "decode": decode}
+_STAGES = {"prefill": prefill_with, "decode": decode_with}
 
 
 def count_target(
@@ -71,12 +72,34 @@ def count_target(
     """
     if not isinstance(target, str):
         raise InputError('A target is a name, such as "torchvision:resnet50". To count a module, use flopwatch.count.')
-    trains = backward or checkpointing or chunked_loss or accumulate != 1 or optimizer is not None
+    training = {
+        "--backward": backward,
+        "--optimizer": optimizer is not None,
+        "--checkpointing": checkpointing,
+        "--chunked-loss": chunked_loss,
+        "--accumulate": accumulate != 1,
+        "--optimizer-in-backward": optimizer_in_backward,
+    }
+    trains = any(training.values())
     if stage is not None and stage not in _STAGES:
         raise InputError(f'stage must be "prefill", "decode" or None, not {stage!r}.')
     if stage is not None and trains:
-        raise InputError(f"--{stage} is inference. Leave out --backward, --optimizer and --checkpointing.")
-    checked = options_for(hardware, precision, memory=memory)
+        given = " and ".join(flag for flag, is_given in training.items() if is_given)
+        raise InputError(f"--{stage} is inference. Leave out {given}.")
+    if not isinstance(optimizer, str | None):
+        raise InputError('A target\'s optimizer is a name, such as "adamw", since its weights are not built yet.')
+    checked = options_for(
+        hardware,
+        precision,
+        backward=trains,
+        optimizer=optimizer,
+        accumulate=accumulate,
+        optimizer_in_backward=optimizer_in_backward,
+        attention=attention,
+        memory=memory,
+        strict=strict,
+    )
+    check_update(checked)
     if checked.precision is not None:
         weights = PRECISIONS[checked.precision].weights
         if dtype is not None and parse_dtype(str(dtype)) != weights:
@@ -95,6 +118,7 @@ def count_target(
         lora_targets=tuple(names),
         quantize=quantize,
         chunked_loss=chunked_loss,
+        accumulate=accumulate,
         hardware=checked.hardware,
         weight_free=weight_free,
         trust_remote_code=trust_remote_code,
@@ -102,16 +126,8 @@ def count_target(
     )
 
     def measure(loaded: Target, made: Inputs) -> Report:
-        training: dict[str, Any] = {
-            "optimizer": optimizer,
-            "accumulate": accumulate,
-            "optimizer_in_backward": optimizer_in_backward,
-        }
-        step: Any = partial(count, backward=trains, **training) if stage is None else _STAGES[stage]
-        shared: dict[str, Any] = {"attention": attention, "memory": memory, "strict": strict}
-        shared |= {"hardware": checked.hardware, "precision": checked.precision}
-        report: Report = step(loaded.model, made.args, made.kwargs, weight_free=loaded.weight_free, **shared)
-        return report
+        options = replace(checked, weight_free=loaded.weight_free, says_recipe=bool(loaded.recipe))
+        return (count_with if stage is None else _STAGES[stage])(loaded.model, made.args, made.kwargs, options)
 
     return measure_target(target, request, measure)
 

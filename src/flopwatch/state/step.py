@@ -27,8 +27,11 @@ from flopwatch.torch_internals.dispatch import without_modes
 from flopwatch.torch_internals.error_texts import needs_grad_enabled
 from flopwatch.torch_internals.modules import script_owner
 
+FORWARD = "forward pass"
+
 _FIRST_UPDATE = "This is the optimizer's first step, which also makes its state. Later steps need more memory."
 _REPEATED = "Of the {:,} batches, {} ran. The last two did the same work, and each later one is counted as that."
+_SYNCHRONIZED = "Every batch synchronizes its gradients. A loop with no_sync() does that only for the last."
 _NO_MASTER = "This function calls backward by itself, so it has bfloat16 gradients and no master copy."
 
 
@@ -40,7 +43,12 @@ class Step(Scope):
     """
 
     def __init__(
-        self, model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None, options: Options
+        self,
+        model: Callable[..., Any],
+        args: Any,
+        kwargs: Mapping[str, Any] | None,
+        options: Options,
+        kind: str = FORWARD,
     ) -> None:
         if isinstance(model, torch.export.ExportedProgram):
             model = model.module()
@@ -53,7 +61,7 @@ class Step(Scope):
         self.args, self.kwargs = split_arguments(args, kwargs)
         self.notes: list[str] = []
         """Afterwards: what the report has to say of the step, such as what could not be put back."""
-        self.kind = "forward pass"
+        self.kind = kind
         """What the recipe calls a step that does not differentiate."""
         self._batches_run = options.accumulate
         self._loss_of = options.backward if callable(options.backward) else _default_loss
@@ -102,7 +110,7 @@ class Step(Scope):
         undo.enter_context(OPTIMIZER_STEP.listening(self))
 
     def __call__(self, session: Session | None = None) -> None:
-        """With the session that counts it, accumulation need not run every batch."""
+        """With the session that counts it, a weight-free run need not run every batch that it accumulates."""
         deliver_interrupt()
         if not self._has_grad:
             with torch.no_grad():
@@ -186,7 +194,9 @@ class Step(Scope):
             self._update.backward(losses[0], self.snapshot.parameters)
 
         is_warm_up = session is not None and session.is_muted
-        self._batches_run = run_batches(run_batch, 1 if is_warm_up else self.options.accumulate, session)
+        # In a real run values may decide on the work, so that no batch can stand for another.
+        repeats_in = session if self.options.weight_free else None
+        self._batches_run = run_batches(run_batch, 1 if is_warm_up else self.options.accumulate, repeats_in)
         return losses[0]
 
     def _closure(self, session: Session | None) -> torch.Tensor:
@@ -198,6 +208,8 @@ class Step(Scope):
         self._update.close()
         if self._batches_run < self.options.accumulate:
             self.notes.append(_REPEATED.format(self.options.accumulate, self._batches_run))
+        if self.options.accumulate > 1 and self.snapshot.wrappers:
+            self.notes.append(_SYNCHRONIZED)
         if self._update.has_master and not self.options.trains and self.snapshot.backward_passes:
             self.notes.append(_NO_MASTER)
         self.notes += self.snapshot.restore()

@@ -126,6 +126,11 @@ class Update:
             raise InputError(f"LBFGS cannot work on the master copy of {options.precision}. Choose bf16-mixed.")
 
 
+def check_update(options: Options) -> None:
+    """Refuses what no model could be trained with, before one is built."""
+    Update(options)
+
+
 def weight_behind(tensor: Tensor) -> Tensor:
     """The weight that this is the master copy of, or else itself."""
     return vars(tensor).get("master_copy_of", tensor)  # type: ignore[no-any-return]

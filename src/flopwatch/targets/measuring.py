@@ -81,9 +81,10 @@ def _measure_target(name: str, request: Request, measure: Measure) -> Report:
             raise InputError(_explanation(cause, name, target, inputs, request)) from error
         raise
     recipe = "; ".join(filter(None, [*target.recipe, report.run.recipe]))
-    run = replace(report.run, model=name, recipe=recipe, samples=inputs.samples or report.run.samples)
+    samples, tokens = (size and size * request.accumulate for size in (inputs.samples, inputs.tokens))
+    run = replace(report.run, model=name, recipe=recipe, samples=samples or report.run.samples)
     notes = [*target.notes, *inputs.notes, *_idle_towers(report, inputs.towers)]
-    return with_notes(replace(report, run=replace(run, tokens=run.tokens or inputs.tokens)), *notes)
+    return with_notes(replace(report, run=replace(run, tokens=run.tokens or tokens)), *notes)
 
 
 def _idle_towers(report: Report, towers: tuple[str, ...]) -> list[str]:

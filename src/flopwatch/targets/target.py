@@ -43,6 +43,8 @@ class Request:
     lora_targets: tuple[str, ...] = ()
     quantize: str | None = None
     chunked_loss: bool = False
+    accumulate: int = 1
+    """How many times the step runs the inputs."""
     hardware: Hardware | None = None
     weight_free: bool | None = None
     device: torch.device | None = None
