@@ -18,6 +18,7 @@ from flopwatch.memory.packed import PackedWeights
 from flopwatch.report.call import Phase
 from flopwatch.report.records import Memory
 from flopwatch.report.report import Report, with_notes
+from flopwatch.state.update import weight_behind
 from flopwatch.state.walker import tensors_of
 from flopwatch.torch_internals import autograd
 from flopwatch.torch_internals.dispatch import Args, Kwargs, Operator, fake_mode, flat_tensors
@@ -186,10 +187,14 @@ class MemoryTracker(Observer):
 
     def around_update(self, optimizer: Optimizer) -> None:
         for group in optimizer.param_groups:
-            for weight in group["params"]:
+            for updated in group["params"]:
+                weight = weight_behind(updated)
                 owner = self._inventory.owner_of(weight) or ""
                 self._meet_weights([weight], owner)
-                self._meet(tensors_of(optimizer.state.get(weight)), "optimizer_state", owner)
+                if updated is not weight:  # A master copy.
+                    self._meet([updated], "optimizer_state", owner)
+                    self._meet([updated.grad], "gradients", owner)
+                self._meet(tensors_of(optimizer.state.get(updated)), "optimizer_state", owner)
 
     def around_operator(self, proceed: Proceed, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         live = self._live
@@ -215,7 +220,7 @@ class MemoryTracker(Observer):
             elif operator.written:
                 live.check_size(storage)
         node = autograd.current_node()
-        if node is not None and autograd.is_accumulator(node):
+        if node is not None and phase != "optimizer" and autograd.is_accumulator(node):
             self._meet(flat_tensors(result), "gradients", module)
         live.tick(phase)
         return result
