@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from flopwatch.importers.trace import read_trace
     from flopwatch.importers.trace.ranks import read_traces
     from flopwatch.planning.budget import TrainingCost, fits, training_cost
+    from flopwatch.planning.fitting.fit import fit
     from flopwatch.planning.inference import decode, prefill
     from flopwatch.planning.targets import count_target, sweep
     from flopwatch.report.saved import load
@@ -47,6 +48,7 @@ __all__ = [
     "declare",
     "decode",
     "diff",
+    "fit",
     "fits",
     "load",
     "prefill",
@@ -74,6 +76,7 @@ _HOMES = {
     "sweep": "planning.targets",
     "prefill": "planning.inference",
     "decode": "planning.inference",
+    "fit": "planning.fitting.fit",
     "fits": "planning.budget",
     "training_cost": "planning.budget",
     "TrainingCost": "planning.budget",

@@ -6,6 +6,7 @@ import shutil
 import sys
 import threading
 import time
+from typing import ClassVar
 
 _QUIET_SECONDS = 1.0
 _REDRAW_SECONDS = 0.1
@@ -15,9 +16,13 @@ class Progress:
     """Call `update` between pieces of work inside `with Progress() as progress:`. The line is erased at the end.
 
     A timer draws the line once, in case the first piece is long. After that no thread disturbs work that is timed.
+    While one is open that `is_alone`, the updates of any other only keep its clock going.
     """
 
-    def __init__(self, quiet_seconds: float = _QUIET_SECONDS) -> None:
+    _alone: ClassVar[Progress | None] = None
+
+    def __init__(self, quiet_seconds: float = _QUIET_SECONDS, *, is_alone: bool = False) -> None:
+        self._is_alone = is_alone
         self._start = time.monotonic()
         self._next_draw = self._start + quiet_seconds
         self._timer = threading.Timer(quiet_seconds, self._draw)
@@ -26,16 +31,24 @@ class Progress:
         self._width = 0
 
     def __enter__(self) -> Progress:
+        if self._is_alone and Progress._alone is None:
+            Progress._alone = self
         if _is_terminal():
             self._timer.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if Progress._alone is self:
+            Progress._alone = None
         self._timer.cancel()
         self.clear()
 
     def update(self, stage: str, done: int | None = None, total: int | None = None) -> None:
         """Say what comes next, as in "Timing: 3 of 10"."""
+        if (alone := Progress._alone) is not None and alone is not self:
+            if time.monotonic() >= alone._next_draw:
+                alone._draw()
+            return
         is_stale = self._width > 0 and stage != self._stage
         count = "" if done is None else f": {done:,}" if total is None else f": {done:,} of {total:,}"
         self._stage, self._text = stage, stage + count

@@ -28,6 +28,7 @@ from flopwatch.version import __version__
 
 COMMANDS = {
     "count": "Count a model's FLOPs, parameters, bytes and memory",
+    "fit": "Find the ways of training that fit a device, and their batch",
     "profile": "Count a model and time it",
     "run": "Profile one step of an unchanged script",
     "show": "Print a saved report, or convert it",

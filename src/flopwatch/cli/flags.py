@@ -35,7 +35,7 @@ TARGETS = """targets:
 """
 
 
-def add_target_flags(parser: argparse.ArgumentParser, seq_help: str) -> None:
+def add_model_flags(parser: argparse.ArgumentParser, seq_help: str, takes_dtype: bool = True) -> None:
     parser.epilog = TARGETS
     parser.add_argument("target", metavar="TARGET", help="the model; see the list below")
     model = parser.add_argument_group("model and inputs")
@@ -47,9 +47,13 @@ def add_target_flags(parser: argparse.ArgumentParser, seq_help: str) -> None:
     )
     model.add_argument("--batch", metavar="N", help="samples in a step (default: 1)")
     model.add_argument("--seq", metavar="N", help=seq_help)
-    model.add_argument("--dtype", help="of weights and inputs: fp32, bf16, fp16 or fp64 (default: the model's own)")
+    if takes_dtype:
+        model.add_argument("--dtype", help="of weights and inputs: fp32, bf16, fp16 or fp64 (default: the model's own)")
     model.add_argument("--trust-remote-code", action="store_true", help="run the code that an hf: config points to")
 
+
+def add_target_flags(parser: argparse.ArgumentParser, seq_help: str) -> None:
+    add_model_flags(parser, seq_help)
     step = parser.add_argument_group("step")
     step.add_argument("--backward", action="store_true", help="a training step: forward and backward")
     step.add_argument(

@@ -1,0 +1,1 @@
+"""`flopwatch fit`: which of the usual recipes fit one device, and with what batch."""
