@@ -21,7 +21,7 @@ from flopwatch.report.report import Report, with_notes
 from flopwatch.state.walker import tensors_of
 from flopwatch.targets.examples import EXAMPLES
 from flopwatch.targets.failures import failing_module, is_misfit, is_own_fault, summary_of
-from flopwatch.targets.preparing import prepare
+from flopwatch.targets.preparing import check_recipe, prepare
 from flopwatch.targets.target import Inputs, Request, Target, map_inputs, shape_text
 from flopwatch.targets.user_models import load_code, load_file
 from flopwatch.torch_internals import error_texts
@@ -58,6 +58,7 @@ def measure_target(name: str, request: Request, measure: Measure) -> Report:
 
 
 def _measure_target(name: str, request: Request, measure: Measure) -> Report:
+    check_recipe(request)
     target = prepare(load_target(name, request), request)
     inputs = target.make_inputs(replace(request, weight_free=target.weight_free))
     if request.device is not None:

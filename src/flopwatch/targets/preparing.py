@@ -8,16 +8,19 @@ from functools import cache, partial
 
 import torch
 
+from flopwatch.errors import InputError
 from flopwatch.targets import chunked_loss
 from flopwatch.targets.checkpointing import enable_checkpointing
 from flopwatch.targets.linear_layers import find_layers
 from flopwatch.targets.lora import add_adapters
 from flopwatch.targets.quantization.applying import quantize
+from flopwatch.targets.quantization.named_formats import check_format
 from flopwatch.targets.target import Inputs, Request, Target, float_dtype
 
 
 def prepare(target: Target, request: Request) -> Target:
     """The model is changed in place, so each recipe needs a target that is newly loaded."""
+    check_recipe(request)
     dtype = float_dtype(target.model)
     layers = cache(partial(find_layers, target, request))
     with torch.random.fork_rng(devices=[]):
@@ -32,6 +35,16 @@ def prepare(target: Target, request: Request) -> Target:
     if request.checkpointing:
         target = target.after("checkpointing", enable_checkpointing(target.model))
     return target
+
+
+def check_recipe(request: Request) -> None:
+    """What can be refused before a model is built."""
+    if request.quantize is not None:
+        check_format(request.quantize, request.hardware)
+    if request.quantize not in (None, "none") and request.train and request.lora is None:
+        raise InputError(
+            "Quantized weights cannot be trained. Add --lora 16 to train adapters, or leave --quantize out."
+        )
 
 
 def _inputs_in(dtype: torch.dtype, make_inputs: Callable[[Request], Inputs], request: Request) -> Inputs:

@@ -88,6 +88,8 @@ class Target:
     notes: tuple[str, ...] = ()
     recipe: tuple[str, ...] = ()
     """What has been done to the model, each in a few words."""
+    quantization: object = None
+    """The `quantization_config` of a model that was built without it."""
 
     def after(self, words: str, *notes: str) -> Target:
         """With one more part of the recipe, if there are words for it, and what the report has to say of that."""

@@ -103,6 +103,11 @@ def rewrapped(wrapper: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> t
     return type(wrapper).__tensor_unflatten__(parts, context, wrapper.shape, wrapper.stride())  # type: ignore[no-any-return]
 
 
+def new_wrapper(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """A tensor of a wrapper subclass, with no storage of its own."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
 def as_leaf_like(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     """`data` with the class, the attributes and the `requires_grad` of `original`."""
     leaf = torch.Tensor._make_subclass(type(original), data, original.requires_grad)

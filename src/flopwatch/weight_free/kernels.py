@@ -91,6 +91,11 @@ def _grouped_mm(values: KnownValues, operator: Operator, args: Args, kwargs: Kwa
     return torch.empty(*groups, left.shape[-2], right.shape[-1], dtype=dtype, device=META)
 
 
+def _int4_product(values: KnownValues, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """torch's meta kernel takes only fake tensors."""
+    return args[0].new_empty(len(args[0]), args[3].shape[1])
+
+
 def _int8_quantize(values: KnownValues, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     """The last result of bitsandbytes' operators lists the columns that hold outliers."""
     x, outliers = args[0], None
@@ -183,6 +188,7 @@ KERNELS: dict[str, Kernel] = {
     "aten::_ctc_loss": _ctc_loss,
     "aten::_ctc_loss_backward": _like_second,
     "aten::_grouped_mm": _grouped_mm,
+    "aten::_weight_int4pack_mm": _int4_product,
     "bitsandbytes::int8_vectorwise_quant": _int8_quantize,
     "bitsandbytes::int8_double_quant": _int8_quantize,
     "bitsandbytes::int8_mixed_scaled_mm": _int8_mixed_product,

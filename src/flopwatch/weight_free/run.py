@@ -35,7 +35,7 @@ from flopwatch.torch_internals.compiler import import_compiler
 from flopwatch.torch_internals.dispatch import Args, Kwargs, Operator, meta, without_modes
 from flopwatch.torch_internals.sharding import drop_meta_copies, is_data_parallel
 from flopwatch.torch_internals.tensors import handles_its_operators, has_storage
-from flopwatch.weight_free import assumptions, attention, autocast, composites, torch_functions
+from flopwatch.weight_free import assumptions, attention, autocast, bitsandbytes_scratch, composites, torch_functions
 from flopwatch.weight_free.errors import NeedsRealRunError, explained, warn_the_user
 from flopwatch.weight_free.executor import Executor
 from flopwatch.weight_free.known_values import CPU
@@ -86,6 +86,7 @@ _GPU_KERNELS = Patch(
     during="A weight-free run with `hardware`",
     why="They run as on that GPU.",
 )
+_SCRATCH = bitsandbytes_scratch.patches(lambda: None if _local.run is None else _local.run.executor)
 _AUTOCAST = Patch(
     partial(autocast.casting, lambda: None if _local.run is None else _local.run.executor.autocast),
     "Kernels under an autocast key that no backend uses, and Transformers' `maybe_autocast`",
@@ -199,7 +200,8 @@ class WeightFree(Scope, Observer):
         undo.enter_context(overriding(vars(executor.autocast), backend=backend))
         undo.enter_context(overriding(vars(meta), backend=backend))
         if gpu is not None:
-            undo.enter_context(_GPU_KERNELS)
+            for patch in (_GPU_KERNELS, *_SCRATCH):
+                undo.enter_context(patch)
             executor.autocast.met_cuda_block = False
             if is_in_block:
                 undo.enter_context(torch.autocast("cpu", dtype))

@@ -140,6 +140,12 @@ def dequantize_blocks(call: Call) -> Cost:
     return work(call, 2 * count, writes=0 if has_out else count * itemsize_argument(call, dtype_at, _FLOAT_BYTES))
 
 
+@builtin("flopwatch_quantized::dequantize", formula="2 per element of the result.")
+def dequantize_parts(call: Call) -> Cost:
+    count = math.prod(call.args[1])
+    return work(call, DEQUANTIZE_FLOPS * count, writes=count * itemsize_argument(call, 2, _HALF_BYTES))
+
+
 @builtin("bitsandbytes::int8_mm_dequant", formula="2 per element for the scales, and 1 for a bias.")
 def rescale(call: Call) -> Cost:
     flops = (2 + (call.arg(4, "bias") is not None)) * _values(call)

@@ -34,7 +34,14 @@ _AUTO_CLASSES = {
 }
 """For a config that names no architecture, in order of preference."""
 
-_LOAD_OPTIONS = ("architectures", "attn_implementation", "experts_implementation", "num_labels", "dtype")
+_LOAD_OPTIONS = (
+    "architectures",
+    "attn_implementation",
+    "experts_implementation",
+    "num_labels",
+    "dtype",
+    "quantization_config",
+)
 
 
 def load(source: str, request: Request) -> Target:
@@ -51,10 +58,10 @@ def load(source: str, request: Request) -> Target:
     # Not from the config, which in release 4 may answer with its text model's.
     named = next(iter(fields.get("architectures") or ()), None)
     notes = _make_repeatable(config, request)
+    # Taken out, or PEFT would look for the layers of the method's own library.
+    stated = [vars(section).pop("quantization_config", None) for section in list(_sections(config))]
     construct = partial(_construct, _constructor(name, config, named, request), config, _dtype(config, request))
     model = build(name, construct, request)
-    if getattr(config, "quantization_config", None):
-        notes.append("The config's quantization is not applied: bytes and memory are those of unquantized weights.")
     has_attention = any("Attention" in type(module).__name__ for module in model.modules())
     if has_attention and getattr(config.get_text_config(), "_attn_implementation", None) == "eager":
         notes.append("Attention is written out as matmuls (Transformers' eager implementation), not fused.")
@@ -63,6 +70,7 @@ def load(source: str, request: Request) -> Target:
         make_inputs=partial(hf_inputs, model),
         weight_free=request.weight_free is not False,
         notes=tuple(notes),
+        quantization=next(filter(None, stated), None),
     )
 
 

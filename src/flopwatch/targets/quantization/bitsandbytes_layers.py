@@ -28,7 +28,7 @@ class Bitsandbytes(NamedTuple):
         return f"{self.kind.upper()} weights" + " with double quantization" * self.is_double
 
     def layer(self, weight: torch.Tensor, bias: nn.Parameter | None) -> nn.Module:
-        bnb = import_extra("bitsandbytes", "recipes", f"Quantization to {self.kind}")
+        bnb = import_bitsandbytes()
         outputs, inputs = weight.shape
         layer: Any
         if self.kind == "int8":
@@ -47,6 +47,10 @@ class Bitsandbytes(NamedTuple):
             layer.support_avx512bf16_for_cpu = False  # Else some CPUs lay the weights out anew, as no GPU does.
         layer.bias = bias
         return layer  # type: ignore[no-any-return]
+
+
+def import_bitsandbytes() -> Any:
+    return import_extra("bitsandbytes", "recipes", "Quantization to nf4 or int8")
 
 
 @cache

@@ -47,6 +47,19 @@ def bitsandbytes_4bit(call: Call) -> Cost:
     return _product(call, x, columns, 0 if has_out else x.itemsize, per_result=has_bias, unpacked=weights)
 
 
+@builtin(
+    "flopwatch_quantized::mm",
+    formula=f"{_UNPACKED}. With quantized activations: MACs in their dtype, 6 FLOPs for each and 1 per output",
+)
+def stored_weight_product(call: Call) -> Part:
+    """It stands for the kernel of whichever library reads a quantized checkpoint."""
+    x, (codes, *_), _, narrow = call.args
+    columns = codes.shape[-2]
+    if not narrow:
+        return Part(_product(call, x, columns, x.itemsize, unpacked=row_count(codes) * x.shape[-1]), dtype=x.dtype)
+    return Part(_product(call, x, columns, x.itemsize, per_result=1) + Cost(other_flops=6 * x.numel), dtype=narrow)
+
+
 @builtin("bitsandbytes::int8_linear_matmul", formula="M·K·N MACs in int8")
 def bitsandbytes_int8(call: Call) -> Cost:
     x, weight = call.args[:2]
