@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import flopwatch as fw
-from flopwatch.memory.tracker import MAX_POINTS
+from flopwatch.memory.curve import MAX_POINTS
 from flopwatch.report.records import Memory
 
 both_ways = pytest.mark.parametrize("weight_free", [False, True], ids=["real", "weight-free"])

@@ -3,6 +3,8 @@ from dataclasses import replace
 import pytest
 
 import flopwatch as fw
+from flopwatch.planning.budget import SweepTable
+from flopwatch.render.terminal import text_of
 from flopwatch.report.records import Memory, ModuleRecord, Row, Run
 
 DEVICE = fw.Hardware(name="card", peak_flops={"bfloat16": 1000.0, "float32": 1.0}, bandwidth=1.0, memory_bytes=100)
@@ -42,7 +44,15 @@ def test_training_cost_never_guesses(report, options, message):
         fw.training_cost(report, **{"tokens": 100, **options})
 
 
-def test_fits():
-    assert [fw.fits(replace(STEP, memory=Memory(parameters=size)), DEVICE) for size in (100, 101)] == [True, False]
+def test_fits_only_where_the_verdict_is_that_it_fits():
+    # 24 GiB hold (24 - 2) / 1.093 = 20.1 GiB at worst, and (24 - 0.5) / 1.028 = 22.9 GiB at best.
+    card = replace(DEVICE, memory_bytes=24 * 2**30)
+    steps = [replace(STEP, memory=Memory(parameters=size * 2**30), hardware=card) for size in (20, 21, 23)]
+    table = SweepTable(dict(enumerate(steps, 1)))
+
+    assert [fw.fits(step, card) for step in steps] == [row["fits"] for row in table.rows] == [True, False, False]
+    assert [row["verdict"] for row in table.rows] == ["fits", "tight", "does not fit"]
+    assert "  tight  " in text_of(table.sections()) and "24.0 GiB, as given" in text_of(table.sections())
+    assert fw.fits(steps[2], "h100-sxm")
     with pytest.raises(fw.InputError, match="memory=True"):
         fw.fits(STEP, DEVICE)

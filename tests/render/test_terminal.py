@@ -146,7 +146,9 @@ def test_without_timing_the_least_time_is_labelled_a_lower_bound():
     assert "Lost" not in text
 
 
-@pytest.mark.parametrize(("gibibytes", "verdict"), [(8, "Fits Test card"), (6, "Does not fit Test card")])
+@pytest.mark.parametrize(
+    ("gibibytes", "verdict"), [(12, "Fits Test card"), (9, "A tight fit on Test card"), (6, "Does not fit Test card")]
+)
 def test_memory_says_whether_it_fits_and_who_holds_it(gibibytes, verdict):
     report = everything()
 

@@ -19,6 +19,7 @@ from flopwatch.hardware.dtypes import PEAK_NAMES
 from flopwatch.hardware.lookup import INLINE_EXAMPLE
 from flopwatch.render import units
 from flopwatch.render.document import Fact, Section, Table, Text
+from flopwatch.render.memory import room_facts
 from flopwatch.report.records import Hardware
 
 _HEADERS = ("fp64", "fp32", "tf32", "bf16", "fp16", "fp8", "int8", "fp4")
@@ -56,8 +57,10 @@ def _this_machine(remeasure: bool) -> list[Section]:
 def _device_section(hardware: Hardware, prefix: str = "") -> Section:
     facts = [
         *(Fact(name, units.flop_rate(rate)) for name, rate in hardware.peak_flops.items()),
+        Fact("Architecture", hardware.architecture),
         Fact("Bandwidth", units.byte_rate(hardware.bandwidth)),
         Fact("Memory", units.size(hardware.memory_bytes) if hardware.memory_bytes else ""),
+        *room_facts(hardware),
         Fact("Source", hardware.source),
     ]
     return Section(f"{prefix}{hardware.name} ({hardware.origin})", [[fact for fact in facts if fact.text]])

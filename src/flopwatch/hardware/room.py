@@ -8,12 +8,13 @@ from typing import Literal
 from flopwatch.hardware.gpus import gpu_of
 from flopwatch.hardware.lookup import listed_memory
 from flopwatch.report.records import Hardware, Verdict
+from flopwatch.report.report import Report
 
 # The lowest and highest figures: stas00/ml-engineering for the context, and 19 Megatron runs for the allocator.
 CONTEXT_BYTES = (2**29, 2**31)
 ALLOCATOR_SHARE = (0.028, 0.093)
 
-# Usable over listed memory, rounded down from the lowest that the device table has for a card of the kind.
+# Usable over listed memory, a little under the lowest that the device table has for a card of the kind.
 _SHARE_WITH_ECC_IN_GDDR = 0.91
 _SHARE_OF_RTX = 0.95
 _SHARE_WITH_HBM = 0.98
@@ -45,6 +46,13 @@ class Room:
             return "fits"
         return "tight" if peak_bytes <= self.tight_up_to else "does not fit"
 
+    def overhead(self, peak_bytes: int) -> tuple[int, int]:
+        """The least and the most that a GPU's context and allocator take beside this peak."""
+        low, high = (
+            context + int(peak_bytes * share) for context, share in zip(CONTEXT_BYTES, ALLOCATOR_SHARE, strict=True)
+        )
+        return low, high
+
     def _left_by(self, context: int, allocator: float) -> int:
         return max(0, int((self.usable_bytes - context) / (1 + allocator)))
 
@@ -63,6 +71,25 @@ def room_on(hardware: Hardware) -> Room | None:
         return Room(usable_bytes=listed.usable_bytes, basis="reported", is_gpu=True)
     share = _usable_share(hardware.name, listed.architecture)
     return Room(usable_bytes=int(memory * share), basis="estimated", is_gpu=True)
+
+
+def caveats(report: Report) -> tuple[str, ...]:
+    """What the report's peak lacks or has in excess, against the same step on its hardware."""
+    hardware, memory, run = report.hardware, report.memory, report.run
+    if hardware is None or memory is None:
+        return ()
+    found = []
+    kernels = run.dispatched_as or ("a CPU" if run.weight_free or run.device in ("cpu", "meta") else hardware.name)
+    is_foreign = gpu_of(hardware) is not None or hardware.architecture == "tpu"
+    if kernels != hardware.name and (is_foreign or run.dispatched_as):
+        found.append(f"The peak was found with the kernels of {kernels}. Those of this device need other memory.")
+    if report.uncounted:
+        found.append("Some operators are uncounted, and the memory that they use inside is not in the peak.")
+    if (state := memory.curve_by_part.get("optimizer_state")) and state[0] < state[-1]:
+        found.append("The optimizer made its state in this step. Later steps hold it throughout, and may peak higher.")
+    if report.communicated_bytes:
+        found.append("The buffers of the communication library, and of DDP, are not in the peak.")
+    return tuple(found)
 
 
 def _usable_share(name: str, architecture: str) -> float:

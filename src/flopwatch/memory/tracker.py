@@ -5,8 +5,8 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,9 +14,12 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from flopwatch.capture import Event, Observer, Proceed, Session
+from flopwatch.memory.blocks import BEFORE_THE_RUN, Block, Kind, largest
+from flopwatch.memory.curve import Curve
 from flopwatch.memory.packed import PackedWeights
+from flopwatch.memory.parts import PART_OF_PHASE, Parts
 from flopwatch.report.call import Phase
-from flopwatch.report.records import Memory
+from flopwatch.report.records import PARTS, Memory, Part
 from flopwatch.report.report import Report, with_notes
 from flopwatch.state.update import weight_behind
 from flopwatch.state.walker import tensors_of
@@ -26,46 +29,8 @@ from flopwatch.torch_internals.modules import own_buffers, own_parameters
 from flopwatch.torch_internals.sharding import has_unchecked_peak, is_data_parallel, managed_weights
 from flopwatch.torch_internals.tensors import inner_tensors, key_of_storage
 
-Kind = Literal["parameters", "gradients", "optimizer_state", "activations", "other"]
-
-_BEFORE_THE_RUN = -1
-MAX_POINTS = 512
 _OLD_FSDP2 = "Before torch 2.13, the peak under FSDP2 may be too high: by up to half with 2.8, in tests on a CPU."
 _RISE_BETWEEN_CHECKS = 1.01
-
-
-class Curve:
-    """Live bytes in bounded space. Each point is the highest of a stretch of operators, so the peak is never lost."""
-
-    def __init__(self) -> None:
-        self.points: list[tuple[Phase, int]] = []
-        self._stretch = 1
-        self._room = 0
-        """How many more operators the last point stands for."""
-
-    def add(self, phase: Phase, level: int) -> None:
-        if self._room:
-            self._room -= 1
-            if level > self.points[-1][1]:
-                self.points[-1] = (phase, level)
-            return
-        if len(self.points) == MAX_POINTS:
-            pairs = zip(self.points[::2], self.points[1::2], strict=True)
-            self.points = [first if first[1] >= second[1] else second for first, second in pairs]
-            self._stretch *= 2
-        self.points.append((phase, level))
-        self._room = self._stretch - 1
-
-
-@dataclass(slots=True)
-class Block:
-    """One storage at one size. Its kind and module may be corrected later, as when it turns out to be a gradient."""
-
-    size: int
-    kind: Kind
-    module: str
-    born: int
-    finalizer: weakref.ref[torch.UntypedStorage] | None
 
 
 class LiveStorages:
@@ -76,6 +41,8 @@ class LiveStorages:
         self._from_before = 0
         """The bytes that the run began with. Storages met late add to it, which lifts the whole curve."""
         self._level = 0
+        self._parts_before, self._parts = dict.fromkeys(PARTS, 0), dict.fromkeys(PARTS, 0)
+        """The two figures above, by part."""
         self._peak = 0
         self._checked_peak = 0
         """The most bytes that a check of every storage's size has found."""
@@ -87,44 +54,92 @@ class LiveStorages:
         """The bytes that the run began with, as far as they are known yet, and how many more are alive now."""
         return self._from_before, self._level
 
-    def add(self, storage: torch.UntypedStorage, kind: Kind, module: str, is_new: bool) -> Block:
-        key, size = key_of_storage(storage), storage.nbytes()
-        born = self._now + 1 if is_new else _BEFORE_THE_RUN
-        block = self.blocks[key] = Block(size, kind, module, born, weakref.ref(storage, lambda _: self._free(key)))
+    def add(
+        self, storage: torch.UntypedStorage, kind: Kind, module: str, is_new: bool, part: Part | None = None
+    ) -> Block:
+        key, size, part = key_of_storage(storage), storage.nbytes(), part or kind
+        born = self._now + 1 if is_new else BEFORE_THE_RUN
+        finalizer = weakref.ref(storage, lambda _: self._free(key))
+        block = self.blocks[key] = Block(size, kind, part, module, born, finalizer)
         if is_new:
             self._level += size
+            self._parts[part] += size
         else:
             self._from_before += size
+            self._parts_before[part] += size
         return block
+
+    def add_tensor(
+        self, tensor: torch.Tensor, kind: Kind, module: str, op: str = "", part: Part | None = None
+    ) -> Block:
+        """With no `op`, it was there before the run."""
+        block = self.add(tensor.untyped_storage(), kind, module, bool(op), part)
+        block.op, block.dtype = op, tensor.dtype
+        if not tensor.is_nested:
+            block.shape = tensor.shape
+        return block
+
+    def relabel(self, block: Block, part: Part) -> None:
+        """For all of its life, also if that is over."""
+        old, size, block.part = block.part, block.size, part
+        if old == part:
+            return
+        is_from_before = block.born == BEFORE_THE_RUN
+        if is_from_before:
+            self._parts_before[old] -= size
+            self._parts_before[part] += size
+        else:
+            self._curve.move(size, old, part, block.born, self._now if block.last_seen is None else block.last_seen)
+        if block.last_seen is None and not is_from_before:
+            self._parts[old] -= size
+            self._parts[part] += size
+
+    def correct(self, block: Block, kind: Kind, module: str) -> None:
+        block.kind, block.module = kind, module
+        self.relabel(block, kind)
 
     def check_size(self, storage: torch.UntypedStorage) -> None:
         block = self.blocks.get(key_of_storage(storage))
         if block is not None and block.size != storage.nbytes():
             self._free(key_of_storage(storage))
-            self.add(storage, block.kind, block.module, is_new=True)
+            resized = self.add(storage, block.kind, block.module, is_new=True, part=block.part)
+            resized.op, resized.shape, resized.dtype = block.op, block.shape, block.dtype
 
     def tick(self, phase: Phase) -> None:
         """An operator has run. Its arguments and its results are alive together."""
         if self._level > self._peak and self._from_before + self._level > _RISE_BETWEEN_CHECKS * self._checked_peak:
             self._check_sizes()
         self._now += 1
-        self._curve.add(phase, self._level)
+        self._curve.add(phase, self._level, self._now, self._parts)
         if self._level > self._peak:
             self._peak, self._peak_time = self._level, self._now
             self._freed_since_peak = []
 
     def memory(self, final_path: Callable[[str], str]) -> Memory:
         by_kind: dict[str, int] = {}
+        by_part = dict.fromkeys(PARTS, 0)
         by_module: dict[str, int] = {}
-        for block in [*self.blocks.values(), *self._freed_since_peak]:
-            if block.born <= self._peak_time and block.size:
-                by_kind[block.kind] = by_kind.get(block.kind, 0) + block.size
-                path = final_path(block.module)
-                by_module[path] = by_module.get(path, 0) + block.size
+        blocks = [*self.blocks.values(), *self._freed_since_peak]
+        blocks = [block for block in blocks if block.born <= self._peak_time and block.size]
+        for block in blocks:
+            by_kind[block.kind] = by_kind.get(block.kind, 0) + block.size
+            by_part[block.part] += block.size
+            path = final_path(block.module)
+            by_module[path] = by_module.get(path, 0) + block.size
         points = self._curve.points
-        start: tuple[Phase, int] = (points[0][0] if points else "forward", 0)
-        curve = tuple((phase, self._from_before + level) for phase, level in [start, *points])
-        return Memory(**by_kind, by_module=by_module, curve=curve)  # type: ignore[arg-type]
+        start: tuple[Phase, int] = (points[0].phase if points else "forward", self._from_before)
+        curves = {
+            part: (before, *(before + point.parts[part] for point in points))
+            for part, before in self._parts_before.items()
+        }
+        return Memory(
+            **by_kind,  # type: ignore[arg-type]
+            by_module=by_module,
+            curve=(start, *((point.phase, self._from_before + point.level) for point in points)),
+            by_part=by_part,
+            curve_by_part={part: levels for part, levels in curves.items() if any(levels)},
+            largest=largest(blocks, final_path),
+        )
 
     def close(self) -> None:
         for block in [*self.blocks.values()]:
@@ -139,8 +154,9 @@ class LiveStorages:
 
     def _free(self, key: int) -> None:
         block = self.blocks.pop(key)
-        block.finalizer = None
+        block.finalizer, block.last_seen = None, self._now
         self._level -= block.size
+        self._parts[block.part] -= block.size
         if block.born <= self._peak_time:
             self._freed_since_peak.append(block)
 
@@ -159,6 +175,7 @@ class MemoryTracker(Observer):
     def __init__(self, inputs: Any = (), optimizer: Optimizer | None = None) -> None:
         self._live = LiveStorages()
         self._packed = PackedWeights()
+        self._parts = Parts(self._live.relabel)
         self._known = (inputs, optimizer)
         self._members = 0
         self._wrappers: list[tuple[str, nn.Module]] = []
@@ -178,6 +195,7 @@ class MemoryTracker(Observer):
         undo.enter_context(_RESIZE.listening(self._resize))
 
     def finish(self, report: Report) -> Report:
+        self._parts.end_pass()
         self._members = 0  # Once more, for gradients and for the weights that lazy modules made.
         self._meet_members(only_label=True)
         self._meet_managed(only_label=True)
@@ -204,21 +222,26 @@ class MemoryTracker(Observer):
             self._meet_members()
         module, phase = self._place(operator.name)
         is_literal = operator.name == "aten::lift_fresh"  # Its argument was made just now, from Python's numbers.
-        given = [] if is_literal else _storages(flat_tensors((args, tuple(kwargs.values()))))
-        for storage in given:
-            if key_of_storage(storage) not in live.blocks:
-                live.add(storage, "other", module, is_new=False)
+        tensors = [] if is_literal else _plain(flat_tensors((args, tuple(kwargs.values()))))
+        given = [tensor.untyped_storage() for tensor in tensors]
+        sources = [
+            live.blocks.get(key_of_storage(storage)) or live.add_tensor(tensor, "other", module)
+            for tensor, storage in zip(tensors, given, strict=True)
+        ]
 
         result = proceed(operator, args, kwargs)
 
         for storage in given:  # Not every operator that resizes an argument declares it, or returns it.
             live.check_size(storage)
         kind: Kind = "activations" if phase in ("forward", "recompute") else "other"
-        for storage in _storages(flat_tensors(result)):
-            if key_of_storage(storage) not in live.blocks:
-                live.add(storage, kind, module, is_new=True)
+        made = []
+        for tensor in _plain(flat_tensors(result)):
+            if key_of_storage(storage := tensor.untyped_storage()) not in live.blocks:
+                made.append(live.add_tensor(tensor, kind, module, operator.name, PART_OF_PHASE[phase]))
             elif operator.written:
                 live.check_size(storage)
+        if made:
+            self._parts.follow(operator.name, phase, sources, made)
         node = autograd.current_node()
         if node is not None and phase != "optimizer" and autograd.is_accumulator(node):
             self._meet(flat_tensors(result), "gradients", module)
@@ -227,13 +250,13 @@ class MemoryTracker(Observer):
 
     def _meet(self, tensors: Iterable[Any], kind: Kind | None, module: str, only_label: bool = False) -> None:
         """A storage that no operator has made was there before the run. With no `kind`, a known one stays as it is."""
-        for storage in _storages(tensors):
-            block = self._live.blocks.get(key_of_storage(storage))
+        for tensor in _plain(tensors):
+            block = self._live.blocks.get(key_of_storage(tensor.untyped_storage()))
             if block is None:
                 if not only_label:
-                    self._live.add(storage, kind or "other", module, is_new=False)
+                    self._live.add_tensor(tensor, kind or "other", module)
             elif kind is not None and block.kind != "parameters":
-                block.kind, block.module = kind, module
+                self._live.correct(block, kind, module)
 
     def _meet_members(self, only_label: bool = False) -> None:
         members = self._inventory.members
@@ -260,9 +283,9 @@ class MemoryTracker(Observer):
                 owner = inventory.path_of.get(id(module), path)
                 self._meet(shards, "parameters", owner, only_label)
                 self._meet(copies, None, owner, only_label)
-                for storage in _storages(copies):
-                    if (block := self._live.blocks.get(key_of_storage(storage))) is not None:
-                        block.kind, block.module = "other", owner
+                for copy in _plain(copies):
+                    if (block := self._live.blocks.get(key_of_storage(copy.untyped_storage()))) is not None:
+                        self._live.correct(block, "other", owner)
 
     def _resize(self, proceed: Proceed, storage: torch.UntypedStorage, size: int) -> Any:
         live, key = self._live, key_of_storage(storage)
@@ -280,6 +303,7 @@ class MemoryTracker(Observer):
         return result
 
 
-def _storages(tensors: Iterable[torch.Tensor | None]) -> list[torch.UntypedStorage]:
+def _plain(tensors: Iterable[torch.Tensor | None]) -> list[torch.Tensor]:
+    """Those that have a storage, and the ones inside the others."""
     present = (tensor for tensor in tensors if tensor is not None and not is_lazy(tensor))
-    return [inner.untyped_storage() for tensor in present for inner in inner_tensors(tensor)]
+    return [inner for tensor in present for inner in inner_tensors(tensor)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,7 @@ from flopwatch.files import format_of, write_text
 from flopwatch.hardware import peak_for, resolve
 from flopwatch.hardware.roofline import row_peak_name
 from flopwatch.planning.shared_work import check_is_whole
-from flopwatch.render import summary, units
+from flopwatch.render import memory, summary, units
 from flopwatch.render.document import Block, Fact, Section, Table, Text
 from flopwatch.render.formats import SECTION_FORMATS, csv_text
 from flopwatch.report.records import Hardware
@@ -38,13 +38,16 @@ class TrainingCost:
 
 
 def fits(report: Report, hardware: Hardware | str) -> bool:
-    """Whether the step's live tensors fit in one device. Leave room for the allocator's slack and for workspaces."""
+    """Whether `report.verdict` on this device is "fits": the peak leaves ample room for the context and the allocator.
+
+    A "tight" step may run or not, and gives False. The peak is the report's own, so count with the same `hardware`.
+    """
     device = resolve(hardware)
     if report.peak_bytes is None:
         raise InputError("This report has no peak memory. Count with memory=True.")
     if device.memory_bytes is None:
         raise InputError(f"The memory of {device.name} is not known. Give it as memory_bytes.")
-    return report.peak_bytes <= device.memory_bytes
+    return replace(report, hardware=device).verdict == "fits"
 
 
 def training_cost(
@@ -124,7 +127,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "bytes": ("Bytes moved", units.size),
     "cache_bytes": ("KV cache", units.size),
     "peak_bytes": ("Peak memory", units.size),
-    "fits": ("Fits", lambda fits: "yes" if fits else "no"),
+    "verdict": ("Verdict", str),
     "least_seconds": ("Least time", units.seconds),
     "training_matmul_flops": ("Whole run", lambda flops: f"{flops:.2e} FLOPs"),
     "device_hours": ("Device-hours", units.number),
@@ -182,12 +185,13 @@ class SweepTable:
             row[name] = getattr(report, name)
         row |= {"cache_bytes": report.run.cache_bytes, "uncounted_calls": sum(report.uncounted.values())}
         if report.hardware is not None:
-            known = report.hardware.memory_bytes is not None and report.memory is not None
-            row["fits"] = fits(report, report.hardware) if known else None
+            row["fits"] = None if report.verdict is None else report.verdict == "fits"
             row["least_seconds"] = report.roofline().least_seconds
         if self.tokens is not None:
             cost = training_cost(report, self.tokens, mfu=self.mfu)
             row |= {"training_matmul_flops": cost.matmul_flops, "device_hours": cost.device_hours}
+        if report.hardware is not None:  # Last, so that the columns of earlier releases keep their places.
+            row |= {"verdict": report.verdict, "caveats": " ".join(report.verdict_caveats), "recipe": report.run.recipe}
         return row
 
     def _facts(self, first: Report) -> list[Fact]:
@@ -200,6 +204,9 @@ class SweepTable:
         if first.hardware is not None:
             room = f" ({units.size(first.hardware.memory_bytes)})" if first.hardware.memory_bytes else ""
             facts.append(Fact("Hardware", f"{first.hardware.name}{room}; the least time is a lower bound"))
+            facts += memory.room_facts(first.hardware) if first.verdict else []
+            caveats = dict.fromkeys(caveat for report in self.reports.values() for caveat in report.verdict_caveats)
+            facts += [Fact("Caveat", caveat) for caveat in caveats]
             facts += [Fact("Note", note) for note in first.roofline().notes]
         if self.tokens is not None:
             pace = "" if self.mfu is None else f", at {self.mfu:.1%} MFU"

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 from flopwatch.errors import InputError
 from flopwatch.hardware.roofline import Place, Roofline, peaks_needed
-from flopwatch.render import device_time, summary, units
+from flopwatch.render import device_time, memory, summary, units
 from flopwatch.render.document import Block, Cell, Fact, Section, Table, Text, as_text
 from flopwatch.render.module_tables import leaders, modules
 from flopwatch.render.totals import (
     TIME_COLUMNS,
     Totals,
-    amount,
     grouped,
     has_no_counts,
     operators_are_timed,
@@ -24,7 +23,7 @@ from flopwatch.render.totals import (
     sum_of,
     totals_table,
 )
-from flopwatch.render.tree import ModuleNode, fold_repeats, module_tree, walk
+from flopwatch.render.tree import module_tree
 from flopwatch.report.records import OVERHEAD
 from flopwatch.report.report import Report, is_trace
 
@@ -36,8 +35,6 @@ _WIDEST_PATH = 70
 _PLACES = 5
 _ORIGINS = {"rated": "rated", "measured": "measured, not rated", "given": "as given"}
 _BOUNDS = {"compute": ", mostly compute-bound", "memory": ", mostly memory-bound"}
-
-_HOLDERS = 5
 
 _OPERATORS = 8
 
@@ -54,7 +51,7 @@ def report_sections(report: Report, *, depth: int | None = None, top: int | None
         uncounted(report, top),
         time(report, tree.totals),
         roofline(report, top),
-        memory(report, tree, top),
+        memory.section(report, tree, top),
         modules(report, tree, depth),
         leaders(report, tree, depth, top),
         operators(report, tree.totals, top),
@@ -204,29 +201,6 @@ def _ranking(held: Roofline, places: list[Place]) -> Table:
             rows.append([module, *figures])
     headers = ("Place", "Bound", "FLOPs/byte", *(("Time", "Least", "Lost") if timed else ("Least", "Share")))
     return Table(headers, rows, text_columns=(0, 1))
-
-
-def memory(report: Report, tree: ModuleNode, top: int | None) -> Section | None:
-    if report.memory is None:
-        return None
-    peak = report.memory.peak_bytes
-    blocks: list[Block] = []
-    if verdict := summary.memory_verdict(report):
-        blocks.append(verdict)
-    parts = [
-        (name, amount(size, units.size), share(size, peak))
-        for name, size in summary.memory_split(report.memory).items()
-    ]
-    blocks.append(Table(("Part", "At the peak", "Share"), parts))
-    holders = [node for _, node in walk(fold_repeats(tree)) if node.totals.held_bytes and not node.children]
-    holders.sort(key=lambda node: -node.totals.held_bytes)
-    rows = [
-        (node.path or summary.ROOT_NAME, units.size(node.totals.held_bytes), share(node.totals.held_bytes, peak))
-        for node in holders[: _HOLDERS if top is None else top]
-    ]
-    if rows:
-        blocks.append(Table(("Module holding most", "At the peak", "Share"), rows))
-    return Section(f"Peak memory: {units.size(peak)}", blocks)
 
 
 def operators(report: Report, whole: Totals, top: int | None) -> Section | None:

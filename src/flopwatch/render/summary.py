@@ -8,7 +8,7 @@ from typing import NamedTuple
 from flopwatch.render import units
 from flopwatch.render.document import Fact
 from flopwatch.render.totals import grouped, has_no_counts, sum_of
-from flopwatch.report.records import OVERHEAD, Memory, Row
+from flopwatch.report.records import OVERHEAD, Row
 from flopwatch.report.report import Report, is_trace
 from flopwatch.rules.table import NO_RULE
 
@@ -203,28 +203,6 @@ def completeness(report: Report) -> str:
     if has_no_counts(report):
         return f"Uncounted: {calls} of {operators}, so there are no FLOPs to show."
     return f"Uncounted: {calls} of {operators}, so the totals are too low."
-
-
-def memory_split(memory: Memory) -> dict[str, int]:
-    """The parts of the peak, by their names in a report."""
-    return {
-        "Parameters": memory.parameters,
-        "Gradients": memory.gradients,
-        "Optimizer state": memory.optimizer_state,
-        "Activations": memory.activations,
-        "Other": memory.other,
-    }
-
-
-def memory_verdict(report: Report) -> str:
-    """Whether the peak fits the report's hardware. Empty if either is not known."""
-    peak, hardware = report.peak_bytes, report.hardware
-    if peak is None or hardware is None or not hardware.memory_bytes:
-        return ""
-    room, device = hardware.memory_bytes, f"{hardware.name} ({units.size(hardware.memory_bytes)})"
-    if peak > room:
-        return f"Does not fit {device}: {units.size(peak - room)} too much, {units.number(peak / room)}x its memory."
-    return f"Fits {device}, with {units.size(room - peak)} left for allocator slack and kernel workspaces."
 
 
 def _tied_remark(report: Report) -> str:

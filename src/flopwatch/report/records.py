@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from flopwatch.report.call import Call, Phase, TensorSpec
 
@@ -13,6 +13,20 @@ Place = tuple[str, Phase]
 Attention = Literal["dense", "masked"]
 
 Verdict = Literal["fits", "tight", "does not fit"]
+
+Part = Literal[
+    "parameters",
+    "gradients",
+    "optimizer_state",
+    "weight_copies",
+    "activations",
+    "logits",
+    "backward_temporaries",
+    "optimizer_temporaries",
+    "other",
+]
+"""What a tensor is for. "logits" takes in the loss, and the gradients of both."""
+PARTS: tuple[Part, ...] = get_args(Part)
 
 OVERHEAD = "(overhead)"
 """The `op` of rows that hold a module's time between operators: Python, dispatch, an idle device."""
@@ -113,8 +127,24 @@ class Timing:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HeldTensors:
+    """Tensors that are alive at the peak, and differ only in the number of their layer."""
+
+    part: Part
+    shape: tuple[int, ...]
+    dtype: str
+    op: str = ""
+    """The operator that made them. Empty if they were there before the step."""
+    module: str = ""
+    """A path, or several in one name, such as "layers.0-31.mlp"."""
+    count: int = 1
+    bytes: int = 0
+    """Of all of them together."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Memory:
-    """Live tensor storage at its peak, in bytes."""
+    """Live tensor storage at its peak, in bytes. The first five fields add up to it, and so does `by_part`."""
 
     parameters: int = 0
     gradients: int = 0
@@ -125,6 +155,19 @@ class Memory:
     """What each module holds at the peak, submodules left out."""
     curve: tuple[tuple[Phase, int], ...] = ()
     """Live bytes over the step, in program order, thinned so that the peak stays."""
+    by_part: dict[Part, int] = field(default_factory=dict)
+    """The peak, with logits, copies of weights and temporaries set apart from `activations` and `other`.
+
+    It has every part, or in a report that was saved without them only the five fields above.
+    """
+    curve_by_part: dict[Part, tuple[int, ...]] = field(default_factory=dict)
+    """Each part's bytes at the points of `curve`. One that never has any is left out."""
+    largest: tuple[HeldTensors, ...] = ()
+    """The largest tensors of each part at the peak, the most bytes first."""
+
+    def __post_init__(self) -> None:
+        if not self.by_part:
+            object.__setattr__(self, "by_part", {part: getattr(self, part) for part in PARTS if hasattr(self, part)})
 
     @property
     def peak_bytes(self) -> int:

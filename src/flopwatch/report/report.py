@@ -13,7 +13,7 @@ from flopwatch.files import PathLike
 from flopwatch.report import paths
 from flopwatch.report.call import PHASES
 from flopwatch.report.device_time import Collective, DeviceTime
-from flopwatch.report.records import Attention, Hardware, Memory, ModuleRecord, Row, Run, Timing
+from flopwatch.report.records import Attention, Hardware, Memory, ModuleRecord, Row, Run, Timing, Verdict
 
 if TYPE_CHECKING:
     from flopwatch.hardware.roofline import Roofline
@@ -115,6 +115,21 @@ class Report:
     def peak_bytes(self) -> int | None:
         """None unless memory was measured. A peak belongs to the whole run, so selections have none."""
         return None if self.memory is None else self.memory.peak_bytes
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """Whether the peak fits `hardware`, beside its context and allocator. None if either size is not known."""
+        from flopwatch.hardware.room import room_on
+
+        room = None if self.hardware is None else room_on(self.hardware)
+        return None if room is None or self.peak_bytes is None else room.verdict(self.peak_bytes)
+
+    @property
+    def verdict_caveats(self) -> tuple[str, ...]:
+        """Why the peak on `hardware` may be another than this run's. Empty if no such reason is known."""
+        from flopwatch.hardware.room import caveats
+
+        return caveats(self) if self.verdict else ()
 
     def phase(self, name: str) -> Report:
         if name not in PHASES:

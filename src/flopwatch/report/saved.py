@@ -21,6 +21,7 @@ from flopwatch.report import paths
 from flopwatch.report.call import Call, Cost, TensorSpec
 from flopwatch.report.decoding import MismatchError, decoder_for
 from flopwatch.report.device_time import MOST_EVENTS
+from flopwatch.report.records import PARTS, Memory
 from flopwatch.report.report import Report
 from flopwatch.version import __version__
 
@@ -161,6 +162,8 @@ def _report_of(document: Document) -> Report:
     if report.hardware and not all([report.hardware.bandwidth, *report.hardware.peak_flops.values()]):
         raise MismatchError("has a peak of 0", "hardware")
     _check_streams(report)
+    if report.memory is not None:
+        _check_parts(report.memory)
     totals = document.get("totals", {})
     if not isinstance(totals, dict):
         raise MismatchError("should be an object", "totals")
@@ -168,6 +171,16 @@ def _report_of(document: Document) -> Report:
         if name in totals and totals[name] != getattr(report, name):
             raise MismatchError("is not what the file adds up to (after an edit, delete the totals)", f"totals.{name}")
     return report
+
+
+def _check_parts(memory: Memory) -> None:
+    for name, parts in (("by_part", memory.by_part), ("curve_by_part", memory.curve_by_part)):
+        if unknown := parts.keys() - set(PARTS):
+            raise MismatchError(f"has the unknown part {reprlib.repr(min(unknown))}", f"memory.{name}")
+    if sum(memory.by_part.values()) != memory.peak_bytes:
+        raise MismatchError("does not add up to the peak (after an edit, delete it)", "memory.by_part")
+    if any(len(levels) != len(memory.curve) for levels in memory.curve_by_part.values()):
+        raise MismatchError("should have a figure for each point of the curve", "memory.curve_by_part")
 
 
 def _check_streams(report: Report) -> None:

@@ -16,9 +16,10 @@ import jinja2
 from markupsafe import Markup
 
 from flopwatch.hardware.roofline import Limit, Roofline, combined
-from flopwatch.render import device_time, sections, summary, units
+from flopwatch.hardware.room import room_on
+from flopwatch.render import device_time, memory, sections, summary, units
 from flopwatch.render.document import Section, as_text, printable
-from flopwatch.render.html.plots import BOUND_SERIES, memory_plot, roofline_plot
+from flopwatch.render.html.plots import BOUND_SERIES, PART_SERIES, memory_plot, roofline_plot
 from flopwatch.render.html.timeline import parts, timeline_data
 from flopwatch.render.totals import (
     TIME_COLUMNS,
@@ -37,7 +38,7 @@ from flopwatch.report.report import Report, is_trace
 from flopwatch.version import __version__
 
 _PLACES = 6
-_HOLDERS = 6
+_HOLDERS = 8
 _OPERATORS = 15
 _GAPS = 6
 _KERNELS = 12
@@ -95,7 +96,7 @@ def html_page(report: Report) -> str:
     modules = ModuleData(report, tree, held)
     plots = {
         "roofline": held and roofline_plot(held),
-        "memory": report.memory and memory_plot(report.memory),
+        "memory": report.memory and memory_plot(report.memory, report.hardware and room_on(report.hardware)),
     }
     phases = phase_totals(report)
     phase_columns = ("MACs", "FLOPs", "% FLOPs", "Bytes", *(TIME_COLUMNS if report.timing else ()))
@@ -125,7 +126,12 @@ def html_page(report: Report) -> str:
         limits=sections.roofline(report, top=0),
         ranking=_ranking(held) if held else [],
         measures=[measure for measure in _MEASURES if measure in present],
-        memory=sections.memory(report, tree, _HOLDERS),
+        memory=memory.section(report, tree, _HOLDERS),
+        memory_parts=[
+            (memory.PART_NAMES[part], PART_SERIES[part], size)
+            for part, size in (memory.split(report.memory) if report.memory else {}).items()
+            if size
+        ],
         columns=modules.columns,
         operators=sections.operators(report, tree.totals, _OPERATORS),
         collectives=sections.collectives(report, _COLLECTIVES),

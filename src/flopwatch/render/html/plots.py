@@ -12,14 +12,20 @@ from itertools import groupby
 
 from flopwatch.hardware.dtypes import peak_for
 from flopwatch.hardware.roofline import Limit, Place, Roofline, row_peak_name
+from flopwatch.hardware.room import Room
 from flopwatch.render import units
 from flopwatch.render.document import printable
+from flopwatch.render.memory import PART_NAMES
 from flopwatch.report.call import PHASES
-from flopwatch.report.records import OVERHEAD, Memory
+from flopwatch.report.records import OVERHEAD, PARTS, Memory, Part
 
 _MOST_TICKS = 9
 
 BOUND_SERIES = {"compute": 0, "memory": 1, "communication": 3, "overhead": 4, "unknown": 5}
+PART_SERIES: dict[Part, int] = dict(zip(PARTS, (0, 1, 2, 6, 3, 5, 7, 8, 4), strict=True))
+
+# Of the peak. A device's limit above this would flatten the curve.
+_HIGHEST_LIMIT = 4
 
 _MOST_DOTS = 300
 # Of the longest place's time. Shorter ones would stretch the axes over decades that do not matter.
@@ -39,11 +45,20 @@ class Axis:
 @dataclass(frozen=True)
 class Line:
     points: Sequence[tuple[float, float]]
-    series: int
-    """A colour of the theme, from 0 to 5. 4 is grey."""
+    series: int | None
+    """A colour of the theme, from 0 to 8. 4 is grey, and None draws a limit."""
     label: str = ""
     dashed: bool = False
     filled: bool = False
+
+
+@dataclass(frozen=True)
+class Band:
+    """Lies on top of the bands before it."""
+
+    heights: Sequence[float]
+    """At x = 0, 1, 2 and so on."""
+    series: int
 
 
 @dataclass(frozen=True)
@@ -61,6 +76,7 @@ class Dot:
 class Plot:
     x: Axis
     y: Axis
+    bands: Sequence[Band] = ()
     lines: Sequence[Line] = ()
     dots: Sequence[Dot] = ()
     legend: Sequence[tuple[str, int]] = ()
@@ -142,31 +158,49 @@ def _priced_seconds(places: Iterable[Place]) -> float:
     return sum(place.limit.priced_seconds or 0.0 for place in places)
 
 
-def memory_plot(memory: Memory) -> Plot | None:
-    """One filled line for each stretch of a phase, with a dot on the peak."""
-    sizes = [size for _, size in memory.curve]
+def memory_plot(memory: Memory, room: Room | None = None) -> Plot | None:
+    """The parts on top of each other, with a dot on the peak. A report saved without parts is coloured by phase."""
+    phases, sizes = [phase for phase, _ in memory.curve], [size for _, size in memory.curve]
     if len(sizes) < 2 or not any(sizes):
         return None
-    lines = []
-    for phase, stretch in groupby(range(len(sizes)), key=lambda position: memory.curve[position][0]):
+    top, end = max(sizes), len(sizes) - 1
+    top_phase = phases[sizes.index(top)]
+    parts = [part for part in PARTS if part in memory.curve_by_part]
+    lines = [] if parts else _phase_lines(memory)
+    legend = [(PART_NAMES[part], PART_SERIES[part]) for part in parts] or [
+        (phase, series) for series, phase in enumerate(PHASES) if phase in phases
+    ]
+
+    highest, hint = top, f"The peak, {units.size(top)}, comes in the {top_phase} phase."
+    if room is not None and (usable := room.usable_bytes) <= _HIGHEST_LIMIT * top:
+        lines.append(
+            Line([(0, float(usable)), (end, float(usable))], None, f"Usable: {units.size(usable)}", dashed=True)
+        )
+        highest = max(top, math.ceil(1.05 * usable))  # With room for the label.
+    elif room is not None:
+        hint += f" The device's usable {units.size(room.usable_bytes)} lie far above the plot."
+    step = 2 ** max(math.ceil(math.log2(highest / 6)), 0)
+    ticks = [(float(size), units.size(size)) for size in range(0, highest + 1, step)]
+    starts = sorted((float(phases.index(phase)), phase) for phase in set(phases) - {"recompute"})
+    return Plot(
+        x=Axis("The step, in program order", 0, end, starts),
+        y=Axis("Live tensors", 0, 1.03 * highest, ticks),
+        bands=[Band(memory.curve_by_part[part], PART_SERIES[part]) for part in parts],
+        lines=lines,
+        dots=[Dot(sizes.index(top), float(top), _GREY, "Peak", f"{top:,} bytes", radius=5)],
+        legend=legend,
+        hint=hint,
+        height=300,
+    )
+
+
+def _phase_lines(memory: Memory) -> list[Line]:
+    lines, curve = [], memory.curve
+    for phase, stretch in groupby(range(len(curve)), key=lambda position: curve[position][0]):
         positions = list(stretch)
         joined = range(max(positions[0] - 1, 0), positions[-1] + 1)
-        lines.append(Line([(each, float(sizes[each])) for each in joined], PHASES.index(phase), filled=True))
-
-    top = max(sizes)
-    top_phase = memory.curve[sizes.index(top)][0]
-    step = 2 ** max(math.ceil(math.log2(top / 5)), 0)
-    ticks = [(float(size), units.size(size)) for size in range(0, top + step, step)]
-    used = {line.series for line in lines}
-    return Plot(
-        x=Axis("The step, in program order", 0, len(sizes) - 1),
-        y=Axis("Live tensors", 0, ticks[-1][0], ticks),
-        lines=lines,
-        dots=[Dot(sizes.index(top), float(top), PHASES.index(top_phase), "Peak", f"{top:,} bytes", radius=5)],
-        legend=[(phase, series) for series, phase in enumerate(PHASES) if series in used],
-        hint=f"The peak, {units.size(top)}, comes in the {top_phase} phase.",
-        height=240,
-    )
+        lines.append(Line([(each, float(curve[each][1])) for each in joined], PHASES.index(phase), filled=True))
+    return lines
 
 
 def bound_words(bound: str) -> str:

@@ -39,7 +39,8 @@ class Plot {
     );
     svg.setAttribute("height", plot.height);
     // The first dots matter most, so they are drawn last, on top.
-    svg.replaceChildren(...this.axes(box), ...plot.lines.flatMap((line) => this.line(line, box)), ...[...this.dots].reverse());
+    const lines = plot.lines.flatMap((line) => this.line(line, box));
+    svg.replaceChildren(...this.axes(box), ...this.bands(), ...lines, ...[...this.dots].reverse());
     this.dots[this.chosen]?.classList.add("chosen");
   }
 
@@ -66,14 +67,26 @@ class Plot {
     return parts;
   }
 
+  bands() {
+    const edge = (levels) => levels.map((level, position) => [this.x(position), this.y(level)]);
+    let floor = null;
+    return this.plot.bands.map(({ heights, series }) => {
+      const below = floor ?? heights.map(() => 0);
+      floor = heights.map((height, position) => below[position] + height);
+      return shape("polygon", { class: `band series-${series}`, points: [...edge(floor), ...edge(below).reverse()].join(" ") });
+    });
+  }
+
   line(line, { bottom }) {
     const points = line.points.map(([x, y]) => [this.x(x), this.y(y)]);
     const [first, last] = [points[0], points.at(-1)];
-    const series = `series-${line.series}`;
+    const series = line.series === null ? "limit" : `series-${line.series}`;
+    // A curve starts low, so a limit's label is clear of it on the left.
+    const anchor = line.series === null ? { x: first[0] + 4 } : { x: last[0] - 2, "text-anchor": "end" };
     return [
       line.filled && shape("polygon", { class: `area ${series}`, points: [[first[0], bottom], ...points, [last[0], bottom]].join(" ") }),
       shape("polyline", { class: `line ${series}${line.dashed ? " dashed" : ""}`, points: points.join(" ") }),
-      line.label && shape("text", { class: "label", x: last[0] - 2, y: last[1] - 6, "text-anchor": "end" }, line.label),
+      line.label && shape("text", { class: "label", y: last[1] - 6, ...anchor }, line.label),
     ].filter(Boolean);
   }
 
