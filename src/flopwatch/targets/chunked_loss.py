@@ -9,7 +9,6 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import partial, partialmethod
 from typing import Any, NoReturn
 
@@ -19,7 +18,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from flopwatch.errors import InputError
-from flopwatch.state.walker import leaves_of, tensors_of
+from flopwatch.state.walker import tensors_of
 
 PIECES = 8
 RECIPE = f"loss in {PIECES} chunks"
@@ -40,8 +39,9 @@ def chunk_loss(model: Any) -> list[str]:
             "--chunked-loss needs a language model's head, a linear layer onto the vocabulary, and "
             f"{type(model).__name__} has none. Leave the flag out."
         )
-    head.forward = partial(_run_head, head, head.forward)
-    model.register_forward_hook(_finish, with_kwargs=True)
+    deferred = _DeferredHead(head)
+    head.forward = partial(deferred.forward, head.forward)
+    model.register_forward_hook(deferred.finish, with_kwargs=True)
     return [] if hasattr(model, "get_output_embeddings") else [_OWN_LOSS]
 
 
@@ -59,54 +59,59 @@ def _head_of(model: Any) -> Any:
     return last[1] if last and last[1].out_features in vocabularies else None
 
 
-def _run_head(head: Any, forward: Callable[[Tensor], Tensor], hidden: Tensor, is_piece: bool = False) -> Any:
-    if is_piece:
-        return forward(hidden)
-    tokens = torch.arange(hidden.shape[:-1].numel(), device=hidden.device).view(hidden.shape[:-1])
-    return _Logits(_Source(head, hidden), tokens)
-
-
-def _finish(model: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-    if isinstance(output, _Logits):
-        ids = next(iter(tensors_of((args, kwargs))), None)
-        if ids is None or ids.is_floating_point() or ids.shape != output.tokens.shape:
-            _refuse("has no token id for each of its logits")
-        return output.float().cross_entropy(functional.pad(ids[..., 1:].long(), (0, 1), value=_IGNORED))
-    if not any(isinstance(leaf, _Logits) and leaf.source.has_loss for leaf in leaves_of(output)):
-        _refuse("takes no cross-entropy of what its head returns")
-    return output
-
-
 def _refuse(what: str) -> NoReturn:
     raise InputError(f"--chunked-loss cannot split the loss of this model, which {what}. Leave the flag out.")
 
 
-@dataclass
-class _Source:
-    head: Any
-    hidden: Tensor
-    has_loss: bool = False
+class _DeferredHead:
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.has_loss = False
+        """In the forward pass that is running."""
+
+    def forward(self, original: Callable[[Tensor], Tensor], hidden: Tensor, is_piece: bool = False) -> Any:
+        if is_piece:
+            return original(hidden)
+        return _Logits(
+            self, hidden, torch.arange(hidden.shape[:-1].numel(), device=hidden.device).view(hidden.shape[:-1])
+        )
+
+    def finish(self, model: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        if isinstance(output, _Logits):
+            ids = next(iter(tensors_of((args, kwargs))), None)
+            if ids is None or ids.is_floating_point() or ids.shape != output.tokens.shape:
+                _refuse("has no token id for each of its logits")
+            output = output.float().cross_entropy(functional.pad(ids[..., 1:].long(), (0, 1), value=_IGNORED))
+        if not self.has_loss:
+            _refuse("takes no cross-entropy of what its head returns, as when it is given no labels")
+        self.has_loss = False
+        return output
 
 
-@dataclass(frozen=True, eq=False)
 class _Logits:
-    """Logits that have not been worked out."""
+    """Logits that have not been worked out. As a dataclass, its tensors would pass for outputs of the model."""
 
-    source: _Source
-    tokens: Tensor
-    """The number of the token behind each row. Slices and views apply to this."""
-    steps: tuple[Callable[[Tensor], Tensor], ...] = ()
+    def __init__(
+        self, head: _DeferredHead, hidden: Tensor, tokens: Tensor, steps: tuple[Callable[[Tensor], Tensor], ...] = ()
+    ) -> None:
+        self.head, self.hidden, self.steps = head, hidden, steps
+        self.tokens = tokens
+        """The number of the token behind each row. Slices and views apply to this."""
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size([*self.tokens.shape, self.source.head.out_features])
+        return torch.Size([*self.tokens.shape, self.head.module.out_features])
 
     @property
     def device(self) -> torch.device:
-        return self.source.hidden.device
+        return self.hidden.device
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> _Logits:
+        start, end = (dim % len(self.shape) for dim in (start_dim, end_dim))
+        return self.reshape(*self.shape[:start], self.shape[start : end + 1].numel(), *self.shape[end + 1 :])
 
     def contiguous(self) -> _Logits:
         return self
@@ -115,7 +120,7 @@ class _Logits:
         *rows, width = sizes if isinstance(sizes[0], int) else sizes[0]
         if width != self.shape[-1] and (width != -1 or torch.Size(rows).numel() != self.tokens.numel()):
             _refuse("reshapes its logits across the vocabulary")
-        return replace(self, tokens=self.tokens.reshape(rows))
+        return _Logits(self.head, self.hidden, self.tokens.reshape(rows), self.steps)
 
     view = reshape
 
@@ -127,19 +132,26 @@ class _Logits:
             if parts[-1] not in (slice(None), ...):
                 _refuse("takes a part of the vocabulary")
             parts = parts[:-1]
-        return replace(self, tokens=self.tokens[parts])
+        return _Logits(self.head, self.hidden, self.tokens[parts], self.steps)
 
     def _then(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> _Logits:
         """The same for each token, and so for each piece."""
         for other in (*args, *kwargs.values()):
             if isinstance(other, _Logits) or (isinstance(other, Tensor) and other.shape[:-1].numel() > 1):
                 _refuse("combines its logits with another tensor of their size")
-        return replace(self, steps=(*self.steps, lambda logits: function(logits, *args, **kwargs)))
+        steps = (*self.steps, lambda logits: function(logits, *args, **kwargs))
+        return _Logits(self.head, self.hidden, self.tokens, steps)
 
     __add__ = __radd__ = partialmethod(_then, operator.add)
     __mul__ = __rmul__ = partialmethod(_then, operator.mul)
     __sub__ = partialmethod(_then, operator.sub)
     __truediv__ = partialmethod(_then, operator.truediv)
+
+    def _refuse_use(self, *_: Any) -> NoReturn:
+        _refuse("uses its whole logits for more than a cross-entropy")
+
+    __neg__ = __pow__ = __rsub__ = __rtruediv__ = __matmul__ = __setitem__ = _refuse_use
+    __lt__ = __le__ = __gt__ = __ge__ = __len__ = __iter__ = _refuse_use
 
     def __getattr__(self, name: str) -> Any:
         if name in _POINTWISE:
@@ -162,8 +174,8 @@ class _Logits:
     ) -> Tensor:
         if target.shape != self.tokens.shape or settings.get("weight") is not None or reduction == "none":
             _refuse("takes another cross-entropy than the mean or the sum over its tokens")
-        head, hidden = self.source.head, self.source.hidden.flatten(0, -2)
-        self.source.has_loss = True
+        head, hidden = self.head.module, self.hidden.flatten(0, -2)
+        self.head.has_loss = True
         # A token that was sliced away still goes through the head, as it does without chunks.
         labels = target.new_full(hidden.shape[:1], ignore_index).scatter(0, self.tokens.flatten(), target.flatten())
         steps = self.steps
