@@ -50,7 +50,7 @@ def prefill_with(model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
 
     def run(model: Callable[..., Any], **prompt: Any) -> Any:
         output = model(**prompt)
-        sizes.append(_size_of(cache_in(output, model)))
+        sizes.append(_size_of(_cache_in(output, model)))
         return output
 
     report = count_with(MethodType(run, model), (), prompt, options, stacklevel=5, kind="prefill")
@@ -102,7 +102,7 @@ def _next_token(prefill: Step, ids_name: str, counter: Counter) -> int:
     model, prompt = prefill.function, prefill.kwargs
     with prefill.autocast():
         output = model(**prompt)
-    cache = cache_in(output, model)
+    cache = _cache_in(output, model)
     cache_bytes = _size_of(cache)
     step = {ids_name: prompt[ids_name][:, -1:].clone(), "use_cache": True, _cache_parameter(model): cache}
     mask_name = ids_name.replace("input_ids", "attention_mask")
@@ -142,7 +142,7 @@ def _cache_parameter(model: Callable[..., Any]) -> str:
     raise _no_cache(model)
 
 
-def cache_in(output: Any, model: Callable[..., Any]) -> Any:
+def _cache_in(output: Any, model: Callable[..., Any]) -> Any:
     for name in _CACHE_NAMES:
         cache = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
         if cache is not None:

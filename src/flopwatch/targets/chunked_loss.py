@@ -45,6 +45,10 @@ def chunk_loss(model: Any) -> list[str]:
     return [] if hasattr(model, "get_output_embeddings") else [_OWN_LOSS]
 
 
+def has_head(model: Any) -> bool:
+    return _head_of(model) is not None
+
+
 def _head_of(model: Any) -> Any:
     if hasattr(model, "get_output_embeddings"):
         head = model.get_output_embeddings()

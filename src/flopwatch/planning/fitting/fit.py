@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from flopwatch.capture import Options
-from flopwatch.counting.count import count_with, options_for
+from flopwatch.counting.count import options_for
 from flopwatch.errors import FlopwatchError, InputError
 from flopwatch.hardware import resolve
 from flopwatch.hardware.precisions import PRECISIONS, has_dtype
 from flopwatch.hardware.room import Room, room_on
+from flopwatch.planning.fitting.passes import Passes, PastCeiling, Runner
 from flopwatch.planning.fitting.recipes import Setup, command_for, setups
 from flopwatch.planning.fitting.search import Levels, largest
 from flopwatch.planning.fitting.table import FitRow, FitTable, Limit
-from flopwatch.planning.fitting.training import Passes, Trainer
-from flopwatch.planning.inference import prefill_with, prompt_of
+from flopwatch.planning.inference import prompt_of
 from flopwatch.progress import Progress
 from flopwatch.report.records import Hardware
 from flopwatch.report.report import Report
 from flopwatch.state.optimizers import optimizer_named
 from flopwatch.state.walker import tensors_of
+from flopwatch.targets.chunked_loss import has_head
 from flopwatch.targets.failures import summary_of
 from flopwatch.targets.hf.inputs import positions_of
 from flopwatch.targets.measuring import is_library, measure_target
@@ -33,12 +35,17 @@ from flopwatch.targets.user_models import is_transformers_model
 MAX_BATCH = 2**16
 """Where the search ends. A user's example inputs are real tensors, at every batch."""
 
+_Found = tuple[Report, list[FitRow]]
+
+_CHUNKED = {"chunked_loss": True}
 _SAVERS = {"checkpointing": "checkpointing", "chunked_loss": "chunked loss"}
 _NO_BFLOAT16 = (
     "{} has no bfloat16, so float16 stands in. Gradients underflow easily in 16-true: keep the weights that train in "
     "float32 if you can."
 )
-_ONE_PIECE = "The longest context is that of a prompt read in one piece. A server that reads it in chunks holds more."
+_PREFILL = (
+    "Inference reads the prompt in one piece, and fills the KV cache. A server that reads it in chunks holds more."
+)
 _NO_POSITIONS = "This model names no limit on its positions, so it may not serve a context as long as memory allows."
 
 
@@ -89,6 +96,7 @@ class _Fitter:
         self._name, self._model, self._device, self._room, self._progress = name, model, device, room, progress
         self._device_name = named if isinstance(named, str) else device.name
         self._stage = ""
+        self._runner = Runner()
         self._has_loaded = False
         self._reports: list[Report] = []
         self._errors: list[Exception] = []
@@ -125,13 +133,13 @@ class _Fitter:
         choices["lora_targets"] = tuple(filter(None, choices.get("lora_targets", "").split(",")))
         choices |= {"dtype": PRECISIONS[precision].weights, "hardware": self._device, "weight_free": True}
         request = make_request(**self._model, **choices, train=trains)
-        options = options_for(self._device, precision, memory=True, weight_free=True)
+        options = options_for(self._device, precision, memory=True, weight_free=True, backward=trains)
         rows: list[FitRow] = []
 
         def measure(loaded: Target, made: Inputs) -> Report:
             self._has_loaded = True
-            rows.clear()  # It is called again if batch norm needs two samples.
-            return (self._train if trains else self._infer)(setup, loaded, made, request, options, rows)
+            report, rows[:] = (self._train if trains else self._infer)(setup, loaded, made, request, options)
+            return report
 
         self._progress.update(f"{self._stage}: loading for {next(iter(setup.names.values()))}")
         try:
@@ -143,105 +151,97 @@ class _Fitter:
             return [self._row(setup, optimizer, reason=_reason(error)) for optimizer in setup.names]
         return rows
 
-    def _train(
-        self, setup: Setup, loaded: Target, made: Inputs, request: Request, options: Options, rows: list[FitRow]
-    ) -> Report:
-        found: dict[str, list[FitRow]] = {str(optimizer): [] for optimizer in setup.names}
+    def _train(self, setup: Setup, loaded: Target, made: Inputs, request: Request, options: Options) -> _Found:
+        """The model is changed as it goes: first to checkpointing, and then perhaps to a chunked loss."""
+        rows: list[FitRow] = []
         usable = []
-        for optimizer in found:
+        for optimizer in map(str, setup.names):
             try:
                 optimizer_named(optimizer)
                 usable.append(optimizer)
             except InputError as error:
-                found[optimizer].append(self._row(setup, optimizer, reason=_reason(error)))
-        trainer, batch = Trainer(options, usable), _batch_of(made)
+                rows.append(self._row(setup, optimizer, reason=_reason(error)))
         plain = replace(request, lora=None, lora_targets=(), quantize="none", chunked_loss=False)
 
-        def add_rows(target: Target, optimizers: list[str], savers: dict[str, bool]) -> list[str]:
-            """Returns the optimizers whose step does not fit, though its update alone would."""
+        def add_rows(target: Target, optimizers: list[str], savers: dict[str, bool]) -> Passes:
+            runs = self._runs(_recipe(setup, optimizers[0], savers), target, request, options, optimizers)
+            first = runs.first(made)
+            rows.extend(self._row(setup, each, savers, **self._figures(runs, first, made, each)) for each in optimizers)
+            return first
 
-            @cache
-            def run(size: int) -> Passes:
-                self._show(_recipe(setup, optimizers[0], savers), f"batch {size:,}")
-                return trainer.run(target, made if size == batch else target.make_inputs(replace(request, batch=size)))
-
-            first = run(batch)
-            for each in optimizers:
-                levels_at = partial(lambda optimizer, size: run(size).levels(optimizer), each)
-                fixed = first.at_start + first.updates[each].state
-                figures = self._figures(levels_at, batch, made.tokens or _tokens(trainer.report), fixed)
-                found[each].append(self._row(setup, each, savers, **figures))
-            limit = self._room.fits_up_to
-            return [each for each in optimizers if first.update_peak(each) <= limit < max(first.levels(each).values())]
-
-        short = add_rows(loaded, usable, {})
-        savers: dict[str, bool] = {}
+        first = last = add_rows(loaded, usable, {})
+        savers = {"checkpointing": True}
         try:
-            loaded, savers = prepare(loaded, replace(plain, checkpointing=True)), {"checkpointing": True}
-            short = add_rows(loaded, usable, savers)
-        except Exception as error:
-            for each in usable:
-                found[each].append(self._row(setup, each, {"checkpointing": True}, reason=_reason(error)))
-        if short and not request.chunked_loss:
+            loaded = prepare(loaded, replace(plain, checkpointing=True))
+        except InputError as error:
+            rows += [self._row(setup, each, savers, reason=_reason(error)) for each in usable]
+            savers = {}
+        else:
+            last = add_rows(loaded, usable, savers)
+        # A chunked loss gets a row where it may decide: the step does not fit, though its update does.
+        limit = self._room.fits_up_to
+        short = [each for each in usable if last.update_peak(each) <= limit < max(last.levels(each).values())]
+        if short and not request.chunked_loss and has_head(loaded.model):
             try:
                 loaded = prepare(loaded, replace(plain, chunked_loss=True))
                 add_rows(loaded, short, savers | _CHUNKED)
-            except InputError:
-                pass  # Only a language model has such a loss.
+            except InputError as error:
+                rows += [self._row(setup, each, savers | _CHUNKED, reason=_reason(error)) for each in short]
         self.notes += loaded.notes
-        rows += [row for each in found.values() for row in each]
-        assert trainer.report is not None
-        return trainer.report
+        return first.report, sorted(rows, key=lambda row: list(setup.names).index(row.options["optimizer"]))
 
-    def _infer(
-        self, setup: Setup, loaded: Target, made: Inputs, request: Request, options: Options, rows: list[FitRow]
-    ) -> Report:
+    def _infer(self, setup: Setup, loaded: Target, made: Inputs, request: Request, options: Options) -> _Found:
         has_cache = _has_cache(loaded, made)
+        if has_cache:
+            loaded, made = replace(loaded, make_inputs=partial(_made_prompt, loaded)), _prompt(loaded, made)
+            self.notes.append(_PREFILL)
+        runs = self._runs(setup.names[None], loaded, request, options, [])
+        first = runs.first(made)
+        figures = self._figures(runs, first, made, None)
+        if tokens := made.tokens or first.report.run.tokens:
+            figures |= self._context(runs, first, figures["batch"], tokens, _positions(loaded.model))
+        return first.report, [self._row(setup, None, {"stage": "prefill"} if has_cache else {}, **figures)]
 
-        def run(inputs: Inputs) -> Report:
-            return (prefill_with if has_cache else count_with)(loaded.model, inputs.args, inputs.kwargs, options)
+    def _runs(self, recipe: str, target: Target, request: Request, options: Options, optimizers: list[str]) -> _Runs:
+        def run(inputs: Inputs, size: str, ceiling: float) -> Passes:
+            self._progress.update(f"{self._stage}: {recipe}{size}")
+            return self._runner.run(target, inputs, options, optimizers, ceiling)
 
-        def levels_at(name: str, known: int | None, size: int) -> Levels:
-            self._show(setup.names[None], f"{name} {size:,}")
-            report = first if size == known else run(loaded.make_inputs(replace(request, **{name: size})))  # type: ignore[arg-type]
-            return {"peak": report.peak_bytes or 0}
+        return _Runs(run, target, request, self._room.fits_up_to)
 
-        first, batch = run(made), _batch_of(made)
-        assert first.memory is not None
-        tokens, fixed = made.tokens or _tokens(first), first.memory.parameters
-        figures = self._figures(partial(levels_at, "batch", batch), batch, tokens, fixed)
-        if tokens:
-            positions = positions_of(loaded.model.config) if is_transformers_model(loaded.model) else None  # type: ignore[attr-defined]
-            most = min(positions or MAX_TOKENS, MAX_TOKENS // batch)
-            size, limit = self._largest(partial(levels_at, "seq", request.seq), tokens // batch, most, fixed, "context")
-            if limit == "search" and size == positions:
-                limit = "positions"
-            self.notes += {
-                "positions": [f"* The model has positions for {size:,} tokens, and they all fit."],
-                "search": [f"* The search for a context ends at {size:,} tokens, which fit."],
-                "memory": [_ONE_PIECE] if has_cache and size else [],
-            }.get(limit, [])
-            self.notes += [_NO_POSITIONS] if positions is None and size and limit != "error" else []
-            figures |= {"longest_context": size, "context_limit": limit}
-        rows.append(self._row(setup, None, {"stage": "prefill"} if has_cache else {}, **figures))
-        return first
-
-    def _figures(self, levels_at: Callable[[int], Levels], batch: int, tokens: int, fixed: int) -> dict[str, Any]:
-        peak = max(levels_at(batch).values())
+    def _figures(self, runs: _Runs, first: Passes, made: Inputs, optimizer: str | None) -> dict[str, Any]:
+        batch, peak = _batch_of(made), max(first.levels(optimizer).values())
+        tokens = made.tokens or first.report.run.tokens or 0
         most = max(batch, min(MAX_BATCH, MAX_TOKENS // max(1, tokens // batch)))
-        size, limit = self._largest(levels_at, batch, most, fixed, "batch")
+        size, limit = self._largest(runs, first, optimizer, "batch", batch, most)
         if limit == "search":
             self.notes.append(f"* The search for a batch ends at {size:,}, which fits.")
         verdict = self._room.verdict(peak)
         return {"batch": batch, "peak_bytes": peak, "verdict": verdict, "largest_batch": size, "batch_limit": limit}
 
+    def _context(self, runs: _Runs, first: Passes, batch: int, tokens: int, positions: int | None) -> dict[str, Any]:
+        most = min(positions or MAX_TOKENS, MAX_TOKENS // batch)
+        size, limit = self._largest(runs, first, None, "seq", max(1, tokens // batch), most)
+        if limit == "search" and size == positions:
+            limit = "positions"
+            self.notes.append(f"* The model has positions for {size:,} tokens, and they all fit.")
+        elif limit == "search":
+            self.notes.append(f"* The search for a context ends at {size:,} tokens, which fit.")
+        if positions is None and size and limit != "error":
+            self.notes.append(_NO_POSITIONS)
+        return {"longest_context": size, "context_limit": limit}
+
     def _largest(
-        self, levels_at: Callable[[int], Levels], start: int, most: int, fixed: int, what: str
+        self, runs: _Runs, first: Passes, optimizer: str | None, flag: str, start: int, most: int
     ) -> tuple[int, Limit]:
-        size, error = largest(levels_at, start=start, most=most, limit=self._room.fits_up_to, fixed=fixed)
+        state = first.updates[optimizer].state
+        levels_at = partial(runs.levels, flag, optimizer, state)
+        size, error = largest(
+            levels_at, start=start, most=most, limit=self._room.fits_up_to, fixed=first.at_start + state
+        )
         if error is None:
             return size, "search" if size == most else "memory"
-        self.notes.append(f"* A {what} of {size + 1:,} cannot be counted: {summary_of(error)}.")
+        self.notes.append(f"* --{flag} {size + 1} cannot be counted: {summary_of(error)}.")
         return size, "error"
 
     def _row(
@@ -253,11 +253,31 @@ class _Fitter:
         recipe = _recipe(setup, optimizer, more or {})
         return FitRow(recipe=recipe, trains=optimizer is not None, options=options, command=command, **figures)
 
-    def _show(self, recipe: str, size: str) -> None:
-        self._progress.update(f"{self._stage}: {recipe}, {size}")
 
+class _Runs:
+    """One model's runs, by the size that differs from its request. Optimizers share them."""
 
-_CHUNKED = {"chunked_loss": True}
+    def __init__(
+        self, run: Callable[[Inputs, str, float], Passes], target: Target, request: Request, limit: int
+    ) -> None:
+        self._run, self._target, self._request, self._limit = run, target, request, limit
+        self._done: dict[tuple[str, int | None], Passes] = {}
+
+    def first(self, inputs: Inputs) -> Passes:
+        passes = self._run(inputs, "", math.inf)
+        self._done["batch", _batch_of(inputs)] = self._done["seq", self._request.seq] = passes
+        return passes
+
+    def levels(self, flag: str, optimizer: str | None, state: int, size: int, may_stop: bool) -> Levels:
+        if (flag, size) not in self._done:
+            change: dict[str, Any] = {flag: size}
+            inputs = self._target.make_inputs(replace(self._request, **change))
+            ceiling = self._limit - state if may_stop else math.inf
+            try:
+                self._done[flag, size] = self._run(inputs, f", {flag} {size:,}", ceiling)
+            except PastCeiling:
+                return {"at least": self._limit + 1}
+        return self._done[flag, size].levels(optimizer)
 
 
 def _recipe(setup: Setup, optimizer: str | None, more: Mapping[str, Any]) -> str:
@@ -274,8 +294,16 @@ def _batch_of(inputs: Inputs) -> int:
     return inputs.samples or next(sizes, 1) or 1
 
 
-def _tokens(report: Report | None) -> int:
-    return (report and report.run.tokens) or 0
+def _positions(model: Any) -> int | None:
+    return positions_of(model.config) if is_transformers_model(model) else None
+
+
+def _prompt(target: Target, inputs: Inputs) -> Inputs:
+    return replace(inputs, args=(), kwargs=prompt_of(target.model, inputs.args, inputs.kwargs))
+
+
+def _made_prompt(target: Target, request: Request) -> Inputs:
+    return _prompt(target, target.make_inputs(request))
 
 
 def _has_cache(target: Target, inputs: Inputs) -> bool:

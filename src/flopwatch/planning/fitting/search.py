@@ -1,4 +1,4 @@
-"""Finds the largest size that fits in few runs. Lines only choose the next size: the answer is run, and so is one more."""
+"""Finds the largest size that fits, in few runs. Lines only choose the next size: the answer is run, and one more."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ from itertools import count
 from typing import NamedTuple
 
 Levels = Mapping[Hashable, int]
-"""The bytes alive at some moments of a run, among them its peak. The peak bends as a size grows, and these hardly do."""
+"""The bytes alive at some moments of a run, among them its peak. As a size grows, each is nearly a line."""
+
+LevelsAt = Callable[[int, bool], Levels]
+"""From a size, and whether the search ends if that does not fit. Then any one level past the limit is answer enough."""
 
 _GUESSES = 6
 """After so many runs, every other one halves the range."""
@@ -20,14 +23,14 @@ class Largest(NamedTuple):
     """Why the next size did not run. None if it ran and did not fit, or is past the most."""
 
 
-def largest(levels_at: Callable[[int], Levels], *, start: int, most: int, limit: int, fixed: int) -> Largest:
+def largest(levels_at: LevelsAt, *, start: int, most: int, limit: int, fixed: int) -> Largest:
     """`fixed` is about what stays as the size goes to zero. Memory is taken never to fall as the size grows."""
     fits, too_large, error = 0, most + 1, None
     last: tuple[int, Levels] | None = None
     size = guess = min(start, most)
     for run in count(1):
         try:
-            levels = levels_at(size)
+            levels = levels_at(size, size == fits + 1)
         except Exception as refusal:  # A model may take only some sizes.
             too_large, error = size, refusal
         else:

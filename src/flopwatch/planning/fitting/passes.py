@@ -1,0 +1,140 @@
+"""The memory of steps, from parts that recipes and batches share.
+
+An optimizer's state lies under all of forward and backward, and its update starts from what backward leaves. Neither
+depends on the batch. So the passes run once for all optimizers, and an update is measured once for all passes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from flopwatch.capture import Observer, Options, Proceed, Session, muted
+from flopwatch.counting.count import count_step, described, entered
+from flopwatch.counting.counter import session_for
+from flopwatch.memory.tracker import MemoryTracker
+from flopwatch.planning.fitting.search import Levels
+from flopwatch.report.report import Report
+from flopwatch.state.step import Step
+from flopwatch.state.update import Update
+from flopwatch.targets.target import Inputs, Target
+from flopwatch.torch_internals.dispatch import Args, Kwargs, Operator
+from flopwatch.torch_internals.tensors import PLAIN_TENSORS, has_storage, storage_key
+
+_COMMON_VIEWS = ("view", "_unsafe_view", "t", "transpose", "detach", "alias", "expand", "slice", "unsqueeze", "permute")
+_VIEWS = frozenset(f"aten::{name}" for name in _COMMON_VIEWS)
+
+
+class UpdateBytes(NamedTuple):
+    state: int = 0
+    temporary: int = 0
+
+
+class Passes(NamedTuple):
+    """One run of forward, and in training of backward."""
+
+    report: Report
+    """It has the peak and the notes, but no rows."""
+    at_start: int
+    at_end: int
+    by_place: Levels
+    updates: dict[str | None, UpdateBytes]
+    """By optimizer, and for none."""
+
+    def levels(self, optimizer: str | None) -> Levels:
+        state = self.updates[optimizer].state
+        levels = {place: level + state for place, level in self.by_place.items()}
+        return levels | {"passes": (self.report.peak_bytes or 0) + state, "update": self.update_peak(optimizer)}
+
+    def update_peak(self, optimizer: str | None) -> int:
+        return self.at_end + sum(self.updates[optimizer])
+
+
+class PastCeiling(BaseException):
+    """Ends a run whose only question is answered. Like Ctrl-C, it is not for the model to catch."""
+
+
+class Runner:
+    """It remembers updates, which depend only on the optimizer and on the layout of the weights that train."""
+
+    def __init__(self) -> None:
+        self._updates: dict[Hashable, UpdateBytes] = {}
+
+    def run(
+        self, target: Target, inputs: Inputs, options: Options, optimizers: Sequence[str], ceiling: float = math.inf
+    ) -> Passes:
+        step = Step(target.model, inputs.args, inputs.kwargs, replace(options, memory=False))
+        trackers: list[_Tracker] = []
+
+        def observers() -> list[Observer]:
+            trackers.append(_Tracker((step.args, step.kwargs), ceiling))
+            return [trackers[-1], _Muting()]
+
+        updates: dict[str | None, UpdateBytes] = {None: UpdateBytes()}
+        with entered(step):
+            report = count_step(step, observers)
+            trained = [weight for weight in step.snapshot.parameters() if weight.grad is not None]
+            layouts = tuple((_layout(weight), _layout(weight.grad)) for weight in trained)
+            for name in optimizers:
+                if (name, layouts) not in self._updates:
+                    self._updates[name, layouts] = _update_bytes(trained, replace(step.options, optimizer=name))
+                updates[name] = self._updates[name, layouts]
+            del trained
+        return Passes(described(report, step), *trackers[-1].levels(), updates)
+
+
+def _layout(tensor: Any) -> Hashable:
+    return type(tensor), tensor.dtype, tensor.shape, tensor.stride() if has_storage(tensor) else tensor.layout
+
+
+def _update_bytes(weights: list[Tensor], options: Options) -> UpdateBytes:
+    """Of the second update, since the first also makes the state. The weights have their gradients."""
+    update = Update(options)
+    update.after_backward(weights)
+    with session_for(None, options, MemoryTracker((), update.optimizer), _Muting()) as session:
+        update.after_backward(weights)
+    update.close()
+    memory = session.report().memory
+    assert memory is not None
+    at_start, peak = memory.curve[0][1], max(level for _, level in memory.curve)
+    return UpdateBytes(at_start - memory.parameters - memory.gradients, peak - at_start)
+
+
+class _Tracker(MemoryTracker):
+    """Also keeps the highest level in each place, which two batches share even where their operators differ."""
+
+    def __init__(self, inputs: Any, ceiling: float) -> None:
+        super().__init__(inputs)
+        self._ceiling = ceiling
+        self._highest: dict[Hashable, int] = {}
+
+    def around_operator(self, proceed: Proceed, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        if operator.name in _VIEWS and self._knows(args[0]):  # Half of all calls, and none can raise the level.
+            return proceed(operator, args, kwargs)
+        result = super().around_operator(proceed, operator, args, kwargs)
+        place, (at_start, level) = self._place(), self._live.levels()
+        if level > self._highest.get(place, 0):
+            self._highest[place] = level
+            if at_start + level > self._ceiling:
+                raise PastCeiling
+        return result
+
+    def levels(self) -> tuple[int, int, Levels]:
+        """At the start, at the end, and by place."""
+        at_start, more = self._live.levels()
+        return at_start, at_start + more, {place: at_start + level for place, level in self._highest.items()}
+
+    def _knows(self, tensor: Tensor) -> bool:
+        return type(tensor) in PLAIN_TENSORS and has_storage(tensor) and storage_key(tensor) in self._live.blocks
+
+
+class _Muting(Observer):
+    """Memory needs no tally and no prices, which take a fifth of a count's time."""
+
+    def start(self, session: Session, undo: ExitStack) -> None:
+        undo.enter_context(muted())
