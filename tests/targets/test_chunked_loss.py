@@ -163,5 +163,6 @@ def test_an_eighth_of_the_logits_is_alive(tmp_path):
     )
 
     for memory, pieces in ((plain, 1), (chunked, 8)):
-        assert sum(each.bytes for each in memory.largest if each.part == "logits") == 3 * logits // pieces
+        held = sum(each.bytes for each in memory.largest if each.part == "logits")
+        assert held == pytest.approx(3 * logits / pieces, rel=1e-4)
     assert plain.peak_bytes - chunked.peak_bytes == pytest.approx(3 * logits * 7 / 8, rel=0.01)

@@ -22,10 +22,14 @@ def has_recipe(options: Options, update: Update) -> bool:
     return options.says_recipe or any(chosen) or (update.named is not None and not update.named.is_plain)
 
 
-def precision_words(precision: str | None, weights: Iterable[Tensor]) -> str:
+def precision_words(options: Options, weights: Iterable[Tensor]) -> str:
     """Without a precision, the dtypes that the weights have, the commonest first. Quantized ones have no say."""
-    if precision is not None:
-        return f"{PRECISIONS[precision].words} ({precision})"
+    if options.precision is not None:
+        precision = PRECISIONS[options.precision]
+        words = precision.words
+        if precision.has_master and options.optimizer is None:  # Only an optimizer makes the master copy.
+            words = f"{precision.weights} weights{', float32 gradients' * options.trains}"
+        return f"{words} ({options.precision})"
     sizes: Counter[str] = Counter()
     for weight in weights:
         if weight.is_floating_point() and weight.itemsize > 1 and not is_lazy(weight):

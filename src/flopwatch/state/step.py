@@ -105,7 +105,7 @@ class Step(Scope):
             self.function, self.module, self.args, self.kwargs, self.optimizer, callbacks=(self._loss_of,)
         )
         if has_recipe(self.options, self._update):
-            self._precision_words = precision_words(self.options.precision, self.snapshot.parameters())
+            self._precision_words = precision_words(self.options, self.snapshot.parameters())
         self._set_gradients_aside()
         undo.enter_context(OPTIMIZER_STEP.listening(self))
 
