@@ -43,9 +43,7 @@ _NO_BFLOAT16 = (
     "{} has no bfloat16, so float16 stands in. Gradients underflow easily in 16-true: keep the weights that train in "
     "float32 if you can."
 )
-_PREFILL = (
-    "Inference reads the prompt in one piece, and fills the KV cache. A server that reads it in chunks holds more."
-)
+_PREFILL = "Inference reads the whole prompt into the KV cache at once. A server that reads it in chunks fits more."
 _NO_POSITIONS = "This model names no limit on its positions, so it may not serve a context as long as memory allows."
 
 
@@ -122,6 +120,7 @@ class _Fitter:
             hardware=self._device.name,
             room=self._room,
             params=first.params,
+            precision=ways[-1].options["precision"],
             seq=self._model["seq"] or (tokens // samples if tokens and samples else None),
             rows=tuple(row for index in sorted(rows) for row in rows[index]),
             notes=tuple(dict.fromkeys(notes)),
@@ -137,6 +136,8 @@ class _Fitter:
         rows: list[FitRow] = []
 
         def measure(loaded: Target, made: Inputs) -> Report:
+            if not self._has_loaded and loaded.recipe:  # Nothing was asked for.
+                self.notes.append(f"Rows without NF4 keep the config's own quantization: {'; '.join(loaded.recipe)}.")
             self._has_loaded = True
             report, rows[:] = (self._train if trains else self._infer)(setup, loaded, made, request, options)
             return report
@@ -170,25 +171,32 @@ class _Fitter:
             return first
 
         first = last = add_rows(loaded, usable, {})
-        savers = {"checkpointing": True}
-        try:
-            loaded = prepare(loaded, replace(plain, checkpointing=True))
-        except InputError as error:
-            rows += [self._row(setup, each, savers, reason=_reason(error)) for each in usable]
-            savers = {}
-        else:
-            last = add_rows(loaded, usable, savers)
-        # A chunked loss gets a row where it may decide: the step does not fit, though its update does.
-        limit = self._room.fits_up_to
-        short = [each for each in usable if last.update_peak(each) <= limit < max(last.levels(each).values())]
-        if short and not request.chunked_loss and has_head(loaded.model):
+        savers: dict[str, bool] = {}
+        for saver, words in _SAVERS.items():
+            optimizers = usable if saver == "checkpointing" else self._helped_by_chunks(loaded, request, last, usable)
+            if not optimizers:
+                break
+            change: dict[str, Any] = {saver: True}
             try:
-                loaded = prepare(loaded, replace(plain, chunked_loss=True))
-                add_rows(loaded, short, savers | _CHUNKED)
+                changed = prepare(replace(loaded, notes=()), replace(plain, **change))
             except InputError as error:
-                rows += [self._row(setup, each, savers | _CHUNKED, reason=_reason(error)) for each in short]
-        self.notes += loaded.notes
+                rows += [self._row(setup, each, savers | change, reason=_reason(error)) for each in optimizers]
+                continue
+            savers |= change
+            try:
+                last = add_rows(changed, optimizers, savers)
+            except Exception as error:
+                rows += [self._row(setup, each, savers, reason=_reason(error)) for each in optimizers]
+                break
+            self.notes += [f"Rows with {words}: {note}" for note in changed.notes]
         return first.report, sorted(rows, key=lambda row: list(setup.names).index(row.options["optimizer"]))
+
+    def _helped_by_chunks(self, target: Target, request: Request, passes: Passes, optimizers: list[str]) -> list[str]:
+        """A chunked loss gets a row where it may decide: the step does not fit, though its update does."""
+        if request.chunked_loss or not has_head(target.model):
+            return []
+        limit = self._room.fits_up_to
+        return [each for each in optimizers if passes.update_peak(each) <= limit < max(passes.levels(each).values())]
 
     def _infer(self, setup: Setup, loaded: Target, made: Inputs, request: Request, options: Options) -> _Found:
         has_cache = _has_cache(loaded, made)

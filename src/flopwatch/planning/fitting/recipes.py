@@ -26,7 +26,7 @@ def setups(half: str, lora: int, lora_targets: tuple[str, ...]) -> list[Setup]:
         Setup({"precision": true}, {"adamw": f"Full, {true}", "adamw8bit": "Full, 8-bit AdamW"}),
         Setup(adapters, {"adamw": f"LoRA {lora}"}),
         Setup(adapters | {"quantize": "nf4"}, {"adamw": f"QLoRA {lora}"}),
-        Setup({"precision": true}, {None: "Inference, 16-bit"}),
+        Setup({"precision": true}, {None: f"Inference, {true}"}),
         Setup({"precision": true, "quantize": "nf4"}, {None: "Inference, NF4"}),
     ]
 

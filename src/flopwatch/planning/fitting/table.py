@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -17,6 +18,7 @@ from flopwatch.report.records import Verdict
 Limit = Literal["memory", "positions", "search", "error"]
 
 _FORMATS = (".json", ".csv", ".md", ".txt", ".html")
+_COMMAND_WIDTH = 76
 _TONES: dict[str, Tone] = {"fits": "strong", "tight": "plain", "does not fit": "faint"}
 _BASES = {"reported": "", "estimated": " (estimated)", "given": " (as given)", "listed": " (as listed)"}
 
@@ -53,6 +55,8 @@ class FitTable:
     hardware: str
     room: Room
     params: int
+    precision: str
+    """Of the rows that name none."""
     seq: int | None
     rows: tuple[FitRow, ...]
     """The ways to train, from the one that changes training least, and then those of inference."""
@@ -63,35 +67,36 @@ class FitTable:
         """The first way to train that fits."""
         return self._first("fits")
 
-    def sections(self) -> list[Section]:
+    def sections(self, breaks_lines: bool = True) -> list[Section]:
+        """With `breaks_lines`, a long command is broken as a shell allows, and not wherever a terminal would."""
         parts = [("Training", True), ("Inference", False)]
         tables = [Section(title, [_table([row for row in self.rows if row.trains is kind])]) for title, kind in parts]
-        notes = [Fact("Note", note) for note in (*self._reasons(), *self.notes)]
+        notes = [*self._reasons(), *self.notes]
         return [
             Section(self._title(), [self._facts()]),
             *tables,
-            *([Section("Notes", [notes])] if notes else []),
-            Section("What to do", self._advice()),
+            *([Section("Notes", [[Fact("-", note) for note in notes]])] if notes else []),
+            Section("What to do", self._advice(breaks_lines)),
         ]
 
     def save(self, file: PathLike) -> None:
         """As .json or .csv, with exact figures, or as .md, .txt or .html."""
         from flopwatch.render.html import sections_page  # Jinja2 is slow to load.
 
-        first, *others = sections = self.sections()
+        extension = check_fit_file(file)
+        first, *others = sections = self.sections(breaks_lines=extension == ".txt")
         writers: dict[str, Callable[[], str]] = {
             ".json": lambda: json.dumps(self._document(), indent=2) + "\n",
             ".csv": self._csv,
             ".html": lambda: sections_page(self._title(), [first._replace(title="The step and the device"), *others]),
         }
-        extension = check_fit_file(file)
         write_text(file, writers[extension]() if extension in writers else SECTION_FORMATS[extension](sections))
 
     def __repr__(self) -> str:
         return SECTION_FORMATS[".txt"](self.sections()).rstrip()
 
     def _repr_markdown_(self) -> str:
-        return SECTION_FORMATS[".md"](self.sections())
+        return SECTION_FORMATS[".md"](self.sections(breaks_lines=False))
 
     def _title(self) -> str:
         return f"{self.target} on {self.hardware}"
@@ -101,11 +106,13 @@ class FitTable:
 
     def _facts(self) -> list[Fact]:
         room = self.room
-        batch = next(row.batch for row in self.rows if row.batch is not None)
+        batch, *others = dict.fromkeys(row.batch for row in self.rows if row.batch is not None)
+        other = f" ({others[-1]:,} in inference)" if others else ""
         tokens = f", {self.seq:,} tokens a sample" if self.seq else ""
         return [
             Fact("Parameters", units.count(self.params)),
-            Fact("Peaks at", f"batch {batch:,}{tokens}; live tensors of a weight-free run"),
+            Fact("Peaks at", f"batch {batch:,}{other}{tokens}; live tensors of a weight-free run"),
+            Fact("Recipes", f"with AdamW, and in {self.precision} unless they name a precision; QLoRA has NF4 weights"),
             Fact(
                 "Memory",
                 f"{units.size(room.usable_bytes)} usable{_BASES[room.basis]}. After the context and the allocator, a "
@@ -120,7 +127,7 @@ class FitTable:
                 recipes.setdefault(row.reason, []).append(row.recipe)
         return [f"{'; '.join(names)}: {reason}" for reason, names in recipes.items()]
 
-    def _advice(self) -> list[Block]:
+    def _advice(self, breaks_lines: bool) -> list[Block]:
         counted = [row for row in self.rows if row.trains and row.peak_bytes is not None]
         if not counted:
             return ["No way of training applies to this model. The notes say why."]
@@ -129,7 +136,7 @@ class FitTable:
         elif (row := next((each for each in counted if each.largest_batch), None)) is not None:
             text = (
                 f'No recipe fits a batch of {row.batch:,}. Train with "{row.recipe}" at a batch of '
-                f"{row.largest_batch:,}, and add up the gradients of several (--accumulate), which keeps them alive."
+                f"{row.largest_batch:,} or less. Adding up the gradients of several takes more: check --accumulate."
             )
         elif (row := self._first("tight")) is not None:
             text = f'No recipe is sure to fit. "{row.recipe}" is tight: try it, or choose smaller inputs.'
@@ -140,7 +147,9 @@ class FitTable:
                 f'No recipe fits. The smallest is "{row.recipe}", at {units.size(row.peak_bytes or 0)}. Choose '
                 f"{smaller}, a smaller model or a larger device."
             )
-        return [Text(text, "strong"), "To see what fills its memory:", row.command]
+        command = _broken(row.command) if breaks_lines else [row.command]
+        lead = "This shows what fills its memory. A .csv or .json (-o) has every row's command."
+        return [Text(text, "strong"), lead, *command]
 
     def _document(self) -> dict[str, Any]:
         room = self.room
@@ -165,6 +174,23 @@ class FitTable:
         records[0]["notes"] = " ".join(self.notes)
         columns = [name for name in records[0] if name != "options"]
         return csv_text([columns, *([record[name] for name in columns] for record in records)])
+
+
+def _broken(command: str) -> list[str]:
+    """Before flags only."""
+    lines = [""]
+    for word in map(shlex.quote, shlex.split(command)):
+        if word.startswith("--"):
+            lines.append(word)
+        else:
+            lines[-1] = f"{lines[-1]} {word}".lstrip()
+    joined = lines[:1]
+    for flag in lines[1:]:
+        if len(joined[-1]) + len(flag) < _COMMAND_WIDTH:
+            joined[-1] += f" {flag}"
+        else:
+            joined[-1:] = [f"{joined[-1]} \\", flag]
+    return joined
 
 
 def _table(rows: list[FitRow]) -> Table:
