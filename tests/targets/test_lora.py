@@ -49,7 +49,9 @@ def test_the_adapters_are_those_of_get_peft_model(tmp_path, model_type):
     report = fw.count_target(target, lora=4, seq=8, backward=True)
 
     assert (trainable(report), report.params) == expected
-    assert "Not put back" not in notes_of(report)
+    assert ("adapts the fused experts" in notes_of(report)) == any(
+        "experts.lora_A" in name for name in model.state_dict()
+    )
 
 
 @pytest.mark.parametrize("names", ["q_proj,v_proj", ["q_proj", "v_proj"], r".*\.[qv]_proj"])
@@ -87,7 +89,7 @@ def test_without_peft(monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
 
     with pytest.raises(InputError, match=r"--lora needs peft.*flopwatch\[recipes\]"):
-        fw.count_target("example:mlp", lora=2)
+        fw.count_target("example:gpt", lora=2)
 
 
 def allocator_peak(load, ids):
@@ -132,10 +134,8 @@ def test_the_peak_is_the_allocators(tmp_path, quantize):
 
     expected = allocator_peak(load, ids)
     assert trainable(real) == 8 * sum(map(sum, LINEARS))
-    print("PEAK", quantize, real.peak_bytes / expected, weight_free.peak_bytes / expected)
     assert real.peak_bytes == pytest.approx(expected, rel=0.03)
     if quantize == "int8":
         # A CPU trains by unpacking each weight. CUDA, which meta follows, multiplies in int8, as a CPU does in eval.
         expected = allocator_peak(lambda: load(path_of_cuda=True), ids)
-        print("PEAK", weight_free.peak_bytes / expected)
     assert weight_free.peak_bytes == pytest.approx(expected, rel=0.03)

@@ -83,6 +83,19 @@ def test_a_named_format(tmp_path, name):
         assert f"{name} weights" in report.run.recipe.lower()
 
 
+@pytest.mark.parametrize("options", [{"weight_free": False}, {"hardware": "h100-sxm"}])
+def test_nf4_multiplies_in_the_dtype_of_autocast(tmp_path, options):
+    report = count(config_in(tmp_path), quantize="nf4", precision="bf16-mixed", **options)
+
+    assert {row.dtype for row in report.rows if row.macs and row.module.endswith("_proj")} == {"bfloat16"}
+
+
+def test_bitsandbytes_leaves_what_transformers_keeps_wide(tmp_path):
+    report = count(config_in(tmp_path, "t5", d_ff=64, d_kv=32), quantize="nf4", lora=2, backward=True)
+
+    assert "Not quantized: encoder.block.0.layer.1.DenseReluDense.wo and" in notes_of(report)
+
+
 def test_fp8_stores_what_torchao_does():
     torchao = pytest.importorskip("torchao.quantization")
     theirs = torchao.Float8Tensor.from_hp(weight := torch.randn(32, 64), granularity=torchao.PerTensor())
@@ -127,10 +140,12 @@ def test_a_real_layer_still_computes_its_product(packing, error, mode):
     ],
 )
 def test_a_gpu_holds_what_bitsandbytes_makes_inside_its_operators(name, rows, scratch):
-    """CUDA's nf4 unpacks the weight, but for a few rows. Its int8 has the input's codes, int32 sums and a half result."""
+    """CUDA's nf4 unpacks the weight, but for a few rows. Its int8 has codes, int32 sums and a half result."""
     Path("own.py").write_text(OWN_MODEL)
 
-    report = count("own.py:wide", settings={"rows": rows}, seq=None, quantize=name, weight_free=True, hardware="a100")
+    report = count(
+        "own.py:wide", settings={"rows": rows}, seq=None, quantize=name, weight_free=True, hardware="a100-sxm-80gb"
+    )
 
     held = report.peak_bytes - report.memory.parameters
     assert held == pytest.approx(4 * rows * (256 + 1024) + scratch, rel=0.002)
@@ -150,10 +165,10 @@ def test_layers_that_are_shared_or_do_not_fit(name):
     ("target", "options", "message"),
     [
         ("example:gpt", {"quantize": "nf5"}, "no format 'nf5'. Did you mean 'nf4'"),
-        ("example:gpt", {"quantize": "fp8", "hardware": "a100"}, "A100.* has no fp8 arithmetic"),
+        ("example:gpt", {"quantize": "fp8", "hardware": "a100-sxm-80gb"}, "A100.* has no fp8 arithmetic"),
         ("example:gpt", {"quantize": "int4", "hardware": "t4"}, "T4 has no bfloat16 arithmetic"),
         ("example:gpt", {"quantize": "int8", "optimizer": "adamw"}, "cannot be trained. Add --lora"),
-        ("own.py:head", {"quantize": "int8"}, "no linear layer"),
+        ("own.py:head", {"quantize": "int8"}, "for linear layers but the head"),
     ],
 )
 def test_refusals(target, options, message):
@@ -248,18 +263,44 @@ def test_mxfp4_holds_only_the_experts(tmp_path, weight_free):
     assert not any("dequantize" in row.op for row in report.rows)
 
 
+def test_gpt_oss_20b_has_the_bytes_of_its_checkpoint(tmp_path):
+    sizes = {"vocab_size": 201_088, "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 24}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64}
+    experts = {"num_local_experts": 32, "num_experts_per_tok": 4, "quantization_config": {"quant_method": "mxfp4"}}
+
+    report = count(config_in(tmp_path, "gpt_oss", **sizes, **heads, **experts))
+
+    assert report.memory.parameters == 13_761_264_768  # The total_size in its model.safetensors.index.json.
+
+
 @pytest.mark.skipif(transformers.__version__ < "5", reason="Its experts are linear layers.")
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
 def test_fused_experts_multiply_in_fp8_where_the_device_can(tmp_path, implementation):
     target = config_in(tmp_path, "mixtral", quantization_config=FP8, experts_implementation=implementation)
-    for hardware, dtype in (("h100-sxm", "float8_e4m3fn"), ("a100", "bfloat16")):
+    for hardware, dtype in (("h100-sxm", "float8_e4m3fn"), ("a100-sxm-80gb", "bfloat16")):
         report = count(target, hardware=hardware)
 
         rows = [row for row in report.rows if row.macs and row.module.endswith("experts")]
         assert {row.dtype for row in rows} == {dtype}
         assert sum(row.macs for row in rows) == LAYERS * 8 * 2 * elements(MLP)
-        assert ("has no fp8 arithmetic" in notes_of(report)) == (hardware == "a100")
+        assert ("has no fp8 arithmetic" in notes_of(report)) == (hardware == "a100-sxm-80gb")
     assert "Not quantized: model.layers.0.mlp.experts and 1 more" in notes_of(count(target, quantize="nf4"))
+
+
+def test_a_model_that_fails_with_its_configs_format_is_counted_without(tmp_path, monkeypatch):
+    plain = transformers.models.llama.modeling_llama.LlamaMLP.forward
+
+    def forward(self, x):
+        if not self.up_proj.weight.requires_grad:
+            raise RuntimeError("frozen")
+        return plain(self, x)
+
+    monkeypatch.setattr(transformers.models.llama.modeling_llama.LlamaMLP, "forward", forward)
+
+    report = count(config_in(tmp_path, quantization_config=GPTQ))
+
+    assert report.memory.parameters == 2 * report.params
+    assert "not applied, since the model cannot run with it" in notes_of(report)
 
 
 @pytest.mark.parametrize(

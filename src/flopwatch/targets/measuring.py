@@ -22,6 +22,8 @@ from flopwatch.state.walker import tensors_of
 from flopwatch.targets.examples import EXAMPLES
 from flopwatch.targets.failures import failing_module, is_misfit, is_own_fault, summary_of
 from flopwatch.targets.preparing import check_recipe, prepare
+from flopwatch.targets.quantization.applying import PASSED_OVER
+from flopwatch.targets.quantization.config_formats import FROM_CONFIG
 from flopwatch.targets.target import Inputs, Request, Target, map_inputs, shape_text
 from flopwatch.targets.user_models import load_code, load_file
 from flopwatch.torch_internals import error_texts
@@ -77,6 +79,9 @@ def _measure_target(name: str, request: Request, measure: Measure) -> Report:
         if _needs_two_samples(error, target, request):
             report = measure_target(name, replace(request, batch=2), measure)
             return with_notes(report, "The batch is 2, since this model's batch norm cannot train on one sample.")
+        if _has_its_configs_format(target):
+            report = measure_target(name, replace(request, quantize="none"), measure)
+            return with_notes(report, PASSED_OVER.format(f"the model cannot run with it ({summary_of(error)})"))
         cause = _with_its_message(error, target, inputs)
         if _is_bad_input(cause, target, request):
             raise InputError(_explanation(cause, name, target, inputs, request)) from error
@@ -103,6 +108,10 @@ def _may_run_for_real(name: str, target: Target, request: Request) -> bool:
     if request.weight_free is not None or not is_library(name) or not isinstance(target.model, torch.nn.Module):
         return False
     return sum(weight.numel() for weight in target.model.parameters()) <= _MOST_PARAMS_UNASKED
+
+
+def _has_its_configs_format(target: Target) -> bool:
+    return any(words.endswith(FROM_CONFIG) for words in target.recipe)
 
 
 def _needs_two_samples(error: Exception, target: Target, request: Request) -> bool:

@@ -14,7 +14,7 @@ import torch
 from flopwatch.capture import Patch, Proceed
 from flopwatch.weight_free.executor import Executor
 
-_MOST_FUSED_ROWS, _FEWEST_UNFUSED_ROWS = 4, 1537
+_ALWAYS_FUSED_ROWS, _SMALL_WEIGHT = 4, 2**22
 _EITHER_KERNEL = (
     "The peak assumes that bitsandbytes unpacks each 4-bit weight before it multiplies. With so few tokens, some "
     "layers may get its fused kernel, which needs no such copy."
@@ -44,9 +44,10 @@ def patches(current: Callable[[], Executor | None]) -> list[Patch]:
 def _unpacked_weight(executor: Executor, x: torch.Tensor, result: torch.Tensor) -> object:
     rows = x.shape[:-1].numel()
     # Before this operator, release 0.50, the weight was unpacked in the open.
-    if rows <= _MOST_FUSED_ROWS or not hasattr(torch.ops.bitsandbytes, "gemm_4bit"):
+    if rows <= _ALWAYS_FUSED_ROWS or not hasattr(torch.ops.bitsandbytes, "gemm_4bit"):
         return None
-    if rows < _FEWEST_UNFUSED_ROWS:
+    # Up to these, its choice depends on the shape and on the GPU's multiprocessors.
+    if rows <= (1536 if result.shape[-1] * x.shape[-1] < _SMALL_WEIGHT else 512):
         executor.values.notes[_EITHER_KERNEL] = None
     return x.new_empty(result.shape[-1], x.shape[-1])
 

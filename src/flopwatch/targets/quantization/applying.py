@@ -15,13 +15,14 @@ from flopwatch.hardware.precisions import has_dtype
 from flopwatch.targets.linear_layers import Layers, is_transposed, keep_layers_called, listed
 from flopwatch.targets.quantization.bitsandbytes_layers import Bitsandbytes, import_bitsandbytes
 from flopwatch.targets.quantization.config_formats import config_plan, method_of
+from flopwatch.targets.quantization.layer_names import LayerNames
 from flopwatch.targets.quantization.named_formats import named_plan
 from flopwatch.targets.quantization.plan import Matrix, Plan, UnfitError
 from flopwatch.targets.quantization.weights import quantized
 from flopwatch.targets.target import Request, Target
 from flopwatch.torch_internals.tensors import handles_its_operators
 
-_PASSED_OVER = "The config's quantization is not applied, since {}: bytes and memory are those of unquantized weights."
+PASSED_OVER = "The config's quantization is not applied, since {}: bytes and memory are those of unquantized weights."
 _NEVER_CALLED = "the model reads their weights without calling a linear layer"
 _FUSED = "bitsandbytes replaces only linear layers, and these experts are fused (--quantize int4 and fp8 hold them)"
 
@@ -36,7 +37,7 @@ def quantize(target: Target, request: Request, layers: Callable[[], Layers]) -> 
     try:
         return _apply(_plan_of_config(target, request), target, layers())
     except UnfitError as reason:
-        return target.after("", _PASSED_OVER.format(reason))
+        return target.after("", PASSED_OVER.format(reason))
 
 
 def _as_asked(target: Target, request: Request, name: str, layers: Layers) -> Target:
@@ -48,7 +49,9 @@ def _as_asked(target: Target, request: Request, name: str, layers: Layers) -> Ta
     try:
         return _apply(named_plan(name, request.hardware if target.weight_free else None), target, layers)
     except UnfitError as reason:
-        raise InputError(f"--quantize {name} cannot apply, since {reason}. Leave it out.") from None
+        raise InputError(
+            f"--quantize {name} cannot apply, since {reason}. It is for linear layers but the head. Leave it out."
+        ) from None
 
 
 def _plan_of_config(target: Target, request: Request) -> Plan:
@@ -76,12 +79,12 @@ def _apply(plan: Plan, target: Target, layers: Layers) -> Target:
         try:
             if (form := plan.format_of(matrix)) is None or (matrix.kind == "head" and owners[id(matrix.weight)] > 1):
                 continue
-            _check(model.get_submodule(matrix.path), matrix, form, owners[id(matrix.weight)], layers)
+            _check(model, matrix, form, owners[id(matrix.weight)], layers)
             chosen.append((matrix.path, matrix.name, matrix.is_turned, form))
         except UnfitError as reason:
             left[str(reason)].append(matrix.path)
     if not chosen:
-        raise UnfitError(next(iter(left), "the model has no linear layer for it, but for a head"))
+        raise UnfitError(next(iter(left), "the model has no layer that it would hold"))
 
     replaced: dict[nn.Module, nn.Module] = {}
     for path, name, is_turned, form in chosen:
@@ -109,13 +112,16 @@ def _matrices(model: nn.Module, layers: Layers) -> Iterator[Matrix]:
             yield Matrix(path, "weight", "head" if path in heads else "body", weight, is_transposed(module))
         elif isinstance(module, nn.MultiheadAttention) and module.in_proj_weight is not None:
             yield Matrix(path, "in_proj_weight", "body", module.in_proj_weight, False)
-        elif "Experts" in type(module).__name__:
+        elif "Expert" in type(module).__name__:
             for name, weight in module.named_parameters(recurse=False):
-                if weight.ndim == 3:  # Those that do not say which way they lie multiply from the right.
+                if weight.ndim > 1 and "bias" not in name:  # Most that do not say which way they lie are turned.
                     yield Matrix(path, name, "experts", weight, getattr(module, "is_transposed", name != "weight"))
 
 
-def _check(module: nn.Module, matrix: Matrix, form: object, owners: int, layers: Layers) -> None:
+def _check(model: nn.Module, matrix: Matrix, form: object, owners: int, layers: Layers) -> None:
+    module = model.get_submodule(matrix.path)
+    if matrix.kind == "experts" and matrix.weight.ndim != 3:
+        raise UnfitError("these experts are no stack of matrices")
     if parametrize.is_parametrized(module) or owners != 1:
         raise UnfitError("their weights are tied or computed")
     if isinstance(module, nn.MultiheadAttention) or matrix.path in layers.bypassed:
@@ -123,5 +129,7 @@ def _check(module: nn.Module, matrix: Matrix, form: object, owners: int, layers:
     if isinstance(form, Bitsandbytes):
         if matrix.kind == "experts":
             raise UnfitError(_FUSED)
+        if matrix in LayerNames(getattr(model, "_keep_in_fp32_modules", None) or ()):
+            raise UnfitError("Transformers keeps them from bitsandbytes")
         if not matrix.is_turned and type(module).forward is not nn.Linear.forward:
             raise UnfitError("they have a forward of their own, which bitsandbytes' layer would lose")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ class Bitsandbytes(NamedTuple):
     is_double: bool = True
     """The scales of 4-bit weights are quantized in turn."""
     compute: torch.dtype | None = None
-    """None is the model's dtype."""
+    """None is the model's dtype, or that of autocast."""
     threshold: float = 6.0
 
     @property
@@ -45,12 +45,20 @@ class Bitsandbytes(NamedTuple):
                 stored, quant_state=layer.quant_state, module=layer, bnb_quantized=True, **form
             )
             layer.support_avx512bf16_for_cpu = False  # Else some CPUs lay the weights out anew, as no GPU does.
+            if self.compute is None:
+                layer.register_forward_pre_hook(partial(_follow_autocast, weight.dtype))
         layer.bias = bias
         return layer  # type: ignore[no-any-return]
 
 
 def import_bitsandbytes() -> Any:
     return import_extra("bitsandbytes", "recipes", "Quantization to nf4 or int8")
+
+
+def _follow_autocast(usual: torch.dtype, layer: Any, args: Any) -> None:
+    """Those who train in mixed precision set `compute_dtype` to match it."""
+    device = layer.weight.device.type
+    layer.compute_dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else usual
 
 
 @cache

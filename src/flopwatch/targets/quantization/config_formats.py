@@ -18,6 +18,7 @@ from flopwatch.targets.quantization.plan import Matrix, Plan, UnfitError
 Fields = Mapping[str, Any]
 Chooser = Callable[[Matrix], Blocks | Bitsandbytes | None]
 
+FROM_CONFIG = ", as the config has them"
 _FP8 = "float8_e4m3fn"
 _MXFP4 = Blocks(bits=4, block=(1, 32), scale_dtype=torch.float8_e8m0fnu)
 _LEFT_OUT = ("modules_to_not_convert", "ignored_layers", "ignore", "llm_int8_skip_modules")
@@ -55,7 +56,7 @@ def config_plan(fields: Fields, model: Any, has_fp8: bool) -> Plan:
         notes += [_STAND_IN] + [_NO_FP8] * ("fp8" in words and not has_fp8)
     if others := [key for key in _NOT_FOLLOWED if fields.get(key)]:
         notes.append(f"Of the config's quantization, this is not followed: {', '.join(others)}.")
-    return Plan(f"{words}, as the config has them", format_of, tuple(notes))
+    return Plan(words + FROM_CONFIG, format_of, tuple(notes))
 
 
 def _bitsandbytes(fields: Fields, model: Any) -> tuple[Any, ...]:

@@ -77,6 +77,8 @@ class QuantizedWeight(Tensor):
         if operator.name in _PRODUCTS and _is_ready(*args[:2]):
             offsets = operator.argument("offs", args, kwargs) if "grouped" in operator.name else None
             return args[1].packing.product(args[0], args[1].parts(), offsets)
+        if operator.name in _PRODUCTS[:2] and isinstance(weight := args[0], cls) and not weight.is_turned:
+            return weight.packing.product(mapped(cls, cls.unpacked, args[1]).mT, weight.parts(), None).mT.contiguous()
         if operator.name == "aten::addmm" and not kwargs and _is_ready(*args[1:]):
             return args[2].packing.product(args[1], args[2].parts(), None).add_(args[0])
         # As in backward, for which no library has a kernel.
