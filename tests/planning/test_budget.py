@@ -54,5 +54,7 @@ def test_fits_only_where_the_verdict_is_that_it_fits():
     assert [row["verdict"] for row in table.rows] == ["fits", "tight", "does not fit"]
     assert "  tight  " in text_of(table.sections()) and "24.0 GiB, as given" in text_of(table.sections())
     assert fw.fits(steps[2], "h100-sxm")
+    with pytest.warns(UserWarning, match="kernels of a CPU"):
+        assert fw.fits(replace(steps[0], run=Run(device="cpu")), card)
     with pytest.raises(fw.InputError, match="memory=True"):
         fw.fits(STEP, DEVICE)

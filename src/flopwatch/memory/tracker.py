@@ -267,7 +267,7 @@ class MemoryTracker(Observer):
                 self._meet(own_buffers(module).values(), None, path)
         self._members = len(members)
 
-    def _meet_weights(self, weights: Iterable[nn.Parameter | None], path: str, only_label: bool = False) -> None:
+    def _meet_weights(self, weights: Iterable[torch.Tensor | None], path: str, only_label: bool = False) -> None:
         for weight in weights:
             if weight is not None:
                 self._meet([weight], "parameters", path, only_label)

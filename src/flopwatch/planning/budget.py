@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -41,13 +42,17 @@ def fits(report: Report, hardware: Hardware | str) -> bool:
     """Whether `report.verdict` on this device is "fits": the peak leaves ample room for the context and the allocator.
 
     A "tight" step may run or not, and gives False. The peak is the report's own, so count with the same `hardware`.
+    The verdict's caveats come as a warning.
     """
     device = resolve(hardware)
     if report.peak_bytes is None:
         raise InputError("This report has no peak memory. Count with memory=True.")
     if device.memory_bytes is None:
         raise InputError(f"The memory of {device.name} is not known. Give it as memory_bytes.")
-    return replace(report, hardware=device).verdict == "fits"
+    held = replace(report, hardware=device)
+    if caveats := held.verdict_caveats:
+        warnings.warn(f"The verdict for {device.name} is uncertain. {' '.join(caveats)}", stacklevel=2)
+    return held.verdict == "fits"
 
 
 def training_cost(

@@ -96,7 +96,7 @@ def html_page(report: Report) -> str:
     modules = ModuleData(report, tree, held)
     plots = {
         "roofline": held and roofline_plot(held),
-        "memory": report.memory and memory_plot(report.memory, report.hardware and room_on(report.hardware)),
+        "memory": report.memory and memory_plot(report.memory, room_on(report.hardware) if report.hardware else None),
     }
     phases = phase_totals(report)
     phase_columns = ("MACs", "FLOPs", "% FLOPs", "Bytes", *(TIME_COLUMNS if report.timing else ()))
