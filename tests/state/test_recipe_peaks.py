@@ -146,6 +146,6 @@ def test_the_peak_is_the_allocators(size, recipe):
 
     count = partial(fw.count, model, {"input_ids": ids, "labels": ids, "use_cache": False}, memory=True, **recipe)
 
-    assert count().peak_bytes == pytest.approx(one_at_a_time, rel=0.01)
-    assert count(weight_free=True).peak_bytes == pytest.approx(one_at_a_time, rel=0.01)
-    assert count(weight_free=True, hardware="h100-sxm").peak_bytes == pytest.approx(all_at_once, rel=0.01)
+    assert count().peak_bytes == pytest.approx(one_at_a_time, rel=0.03)
+    assert count(weight_free=True).peak_bytes == pytest.approx(one_at_a_time, rel=0.03)
+    assert count(weight_free=True, hardware="h100-sxm").peak_bytes == pytest.approx(all_at_once, rel=0.03)

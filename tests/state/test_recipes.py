@@ -243,6 +243,31 @@ def test_a_step_that_cannot_be_is_refused_before_a_model_is_built(flags, message
     assert message in refusal(f"count example:none {flags}")
 
 
+@both_ways
+@pytest.mark.parametrize(
+    ("optimizer", "model", "x", "lacking"),
+    [
+        ("adamw8bit", nn.Embedding(8, 4, sparse=True), torch.arange(3), "sparse gradients"),
+        ("adamw8bit", nn.Linear(128, 4).double(), X.double(), "float64 weights"),
+        ("adamw-fused", nn.Linear(128, 4, dtype=torch.cfloat), X.cfloat(), "complex64 weights"),
+    ],
+)
+def test_weights_that_a_kernel_cannot_take_are_refused(optimizer, model, x, lacking, weight_free):
+    needs(optimizer)
+    with pytest.raises(fw.InputError, match=f"has no kernel for {lacking}"):
+        fw.count(model, x, optimizer=optimizer, weight_free=weight_free)
+
+
+@both_ways
+def test_a_lazy_layer_is_built_in_the_precision(weight_free):
+    model = nn.Sequential(nn.LazyLinear(128, bias=False), nn.LazyBatchNorm1d(affine=False))
+
+    memory = fw.count(model, X, optimizer="sgd", precision="bf16-master", memory=True, weight_free=weight_free).memory
+
+    assert (memory.parameters, memory.optimizer_state) == (2 * LAYER, 4 * LAYER)
+    assert model[0].has_uninitialized_params() and model(X).dtype is torch.float32
+
+
 @pytest.mark.parametrize("options", [{"precision": "bf16-master"}, {"optimizer_in_backward": True}])
 def test_a_recipe_that_makes_its_own_optimizer_refuses_the_users(options):
     model = layers()

@@ -31,11 +31,21 @@ class NamedOptimizer(NamedTuple):
         return not self.is_fused and self.kind in _of_torch().values()
 
     def make(self, weights: list[torch.Tensor]) -> Optimizer:
+        if not self.is_plain and (lacking := next(filter(None, map(self._lacks_kernel_for, weights)), None)):
+            name = f"{'Fused ' * self.is_fused}{self.kind.__name__}"
+            raise InputError(f"{name} has no kernel for {lacking}. Choose another optimizer; plain SGD takes any.")
         try:
             return self.kind(weights, **({"fused": True} if self.is_fused else {}))  # type: ignore[call-arg]
         except ValueError as error:
             cure = "Choose another optimizer, or in Python pass an instance that holds only the weights it takes."
             raise InputError(f"{self.kind.__name__} refuses this model: {error!s:.300}. {cure}") from None
+
+    def _lacks_kernel_for(self, weight: torch.Tensor) -> str:
+        if weight.grad is not None and weight.grad.is_sparse:
+            return "sparse gradients"
+        if weight.is_complex() or (weight.dtype is torch.float64 and not self.is_fused):
+            return f"{str(weight.dtype).removeprefix('torch.')} weights"
+        return ""
 
 
 def optimizer_named(name: str) -> NamedOptimizer:

@@ -30,7 +30,7 @@ def cast_weights(modules: Sequence[nn.Module], precision: str) -> Iterator[None]
     buffers = {each for module in modules for each in own_buffers(module).values() if _is_castable(each)}
     sizes: Counter[torch.dtype] = Counter()
     for weight in weights:
-        sizes[weight.dtype] += weight.numel()
+        sizes[weight.dtype] += 0 if is_lazy(weight) else weight.numel()
     usual = [each for each, _ in sizes.most_common(1)]
     with ExitStack() as undo:
         for tensor in (*weights, *(each for each in buffers if each.dtype in usual)):
@@ -63,7 +63,7 @@ def autocast_for(precision: str | None, weights: Callable[[], Iterable[torch.Ten
 
 
 def _is_castable(tensor: torch.Tensor | None) -> TypeGuard[torch.Tensor]:
-    return tensor is not None and not is_lazy(tensor) and tensor.is_floating_point() and tensor.itemsize > 1
+    return tensor is not None and tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype, precision: str) -> None:
