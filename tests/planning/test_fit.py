@@ -102,6 +102,7 @@ def test_a_language_model_agrees_with_direct_counts(llama):
     assert rows["Inference, bf16-true"].context_limit == "positions"
     assert rows["Inference, bf16-true"].longest_context == LLAMA["max_position_embeddings"]
     assert "positions for 2,048 tokens" in str(table)
+    assert "did not run" not in str(table)
     assert table.best is next(row for row in table.rows if row.peak_bytes <= 15 * MIB)
     check_against_counts(table, llama, hardware, seq=256)
 

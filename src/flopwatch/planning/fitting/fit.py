@@ -115,6 +115,8 @@ class _Fitter:
         first = self._reports[0]
         tokens, samples = first.run.tokens, first.run.samples
         notes = [*self.notes, *(note for report in self._reports for note in report.run.notes)]
+        if first.uncounted:
+            notes.append(f"Memory inside this uncounted work is left out: {', '.join(first.uncounted)}.")
         return FitTable(
             target=self._name,
             hardware=self._device.name,
@@ -140,7 +142,7 @@ class _Fitter:
                 self.notes.append(f"Rows without NF4 keep the config's own quantization: {'; '.join(loaded.recipe)}.")
             self._has_loaded = True
             report, rows[:] = (self._train if trains else self._infer)(setup, loaded, made, request, options)
-            return report
+            return replace(report, rows=self._runner.rows or ())  # They tell which parts of the model ran.
 
         self._progress.update(f"{self._stage}: loading for {next(iter(setup.names.values()))}")
         try:

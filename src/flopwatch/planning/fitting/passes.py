@@ -19,6 +19,7 @@ from flopwatch.counting.count import count_step, described, entered
 from flopwatch.counting.counter import session_for
 from flopwatch.memory.tracker import MemoryTracker
 from flopwatch.planning.fitting.search import Levels
+from flopwatch.report.records import Row
 from flopwatch.report.report import Report
 from flopwatch.state.step import Step
 from flopwatch.state.update import Update
@@ -39,7 +40,7 @@ class Passes(NamedTuple):
     """One run of forward, and in training of backward."""
 
     report: Report
-    """It has the peak and the notes, but no rows."""
+    """For the peak and the notes."""
     at_start: int
     at_end: int
     by_place: Levels
@@ -64,6 +65,8 @@ class Runner:
 
     def __init__(self) -> None:
         self._updates: dict[Hashable, UpdateBytes] = {}
+        self.rows: tuple[Row, ...] | None = None
+        """Of the first run. No later one is priced."""
 
     def run(
         self, target: Target, inputs: Inputs, options: Options, optimizers: Sequence[str], ceiling: float = math.inf
@@ -73,7 +76,7 @@ class Runner:
 
         def observers() -> list[Observer]:
             trackers.append(_Tracker((step.args, step.kwargs), ceiling))
-            return [trackers[-1], _Muting()]
+            return [trackers[-1]] if self.rows is None else [trackers[-1], _Muting()]
 
         updates: dict[str | None, UpdateBytes] = {None: UpdateBytes()}
         with entered(step):
@@ -85,6 +88,7 @@ class Runner:
                     self._updates[name, layouts] = _update_bytes(trained, replace(step.options, optimizer=name))
                 updates[name] = self._updates[name, layouts]
             del trained
+        self.rows = report.rows if self.rows is None else self.rows
         return Passes(described(report, step), *trackers[-1].levels(), updates)
 
 
