@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import flopwatch as fw
+from flopwatch.cli import main
 from flopwatch.errors import InputError
 from flopwatch.targets.quantization.packings import Blocks, Float8, Int4
 from flopwatch.targets.quantization.weights import quantized
@@ -285,6 +286,12 @@ def test_fused_experts_multiply_in_fp8_where_the_device_can(tmp_path, implementa
         assert sum(row.macs for row in rows) == LAYERS * 8 * 2 * elements(MLP)
         assert ("has no fp8 arithmetic" in notes_of(report)) == (hardware == "a100-sxm-80gb")
     assert "Not quantized: model.layers.0.mlp.experts and 1 more" in notes_of(count(target, quantize="nf4"))
+
+
+def test_a_profile_times_no_stand_in(tmp_path):
+    assert main(["profile", config_in(tmp_path, quantization_config=GPTQ), "--seq", "4", "-o", "timed.json"]) == 0
+
+    assert "not applied, since the time of its own kernels" in notes_of(fw.load("timed.json"))
 
 
 def test_a_model_that_fails_with_its_configs_format_is_counted_without(tmp_path, monkeypatch):

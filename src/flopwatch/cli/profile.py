@@ -42,29 +42,29 @@ def run(options: argparse.Namespace) -> int:
         raise InputError("profile takes one length in --seq, with no comma. For a sweep, use `flopwatch count`.")
     seq = None if options.seq is None else parse_length(options.seq, "--seq")
     autocast = None if options.autocast is None else parse_dtype(options.autocast, ("bfloat16", "float16"))
-    passes = {name: getattr(options, name) for name in ("warmup", "repeats") if getattr(options, name) is not None}
     output = Output.from_options(options)
 
     with working(f"Profiling {options.target}"):
-        from flopwatch.counting.profile import profile
+        from flopwatch.capture import Options
+        from flopwatch.counting.profile import profile_with
         from flopwatch.hardware.local import usable_device
         from flopwatch.targets.measuring import measure_target
         from flopwatch.targets.target import make_request
 
         device = None if options.device is None else usable_device(options.device, _ABSENT_DEVICE)
-        request = make_request(**model, seq=seq, train=trains(options), weight_free=False, device=device)
+        request = make_request(**model, seq=seq, train=trains(options), weight_free=False, device=device, is_timed=True)
 
         def measure(target: Target, inputs: Inputs) -> Report:
-            report = profile(
-                target.model if autocast is None else _under_autocast(target.model, autocast),
-                inputs.args,
-                inputs.kwargs,
+            step = Options(
                 backward=request.train,
                 optimizer=options.optimizer,
                 attention=options.attention,
                 memory=options.memory,
-                hardware=output.hardware,
-                **passes,
+                says_recipe=bool(target.recipe),
+            )
+            run = target.model if autocast is None else _under_autocast(target.model, autocast)
+            report = profile_with(
+                run, inputs.args, inputs.kwargs, step, output.hardware, options.warmup, options.repeats
             )
             return report if autocast is None else with_notes(report, f"Forward runs under {autocast} autocast.")
 

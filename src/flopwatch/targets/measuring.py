@@ -9,13 +9,15 @@ import logging
 import os
 import pkgutil
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
 
 from flopwatch.errors import FlopwatchError, InputError, did_you_mean
 from flopwatch.files import check_name, check_outputs
+from flopwatch.overriding import overriding
 from flopwatch.report import paths
 from flopwatch.report.report import Report, with_notes
 from flopwatch.state.walker import tensors_of
@@ -48,20 +50,30 @@ _FORMS = "example:gpt, torchvision:NAME, timm:NAME, hf:ID, file.py:name, package
 
 
 def measure_target(name: str, request: Request, measure: Measure) -> Report:
-    if not is_library(name):
+    with ExitStack() as undo:
+        if is_library(name):
+            undo.enter_context(_without_advice())
+        elif request.quantize == "int8":  # It warns of a cast in each call of each layer.
+            undo.enter_context(overriding(vars(logging.getLogger("bitsandbytes.autograd._functions")), disabled=True))
         return _measure_target(name, request, measure)
-    # A library's advice on loading and running its models is not for someone who only named one.
+
+
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    """A library's advice on loading and running its models is not for someone who only named one."""
     before = logging.root.manager.disable
     logging.disable(max(before, logging.WARNING))
     try:
-        return _measure_target(name, request, measure)
+        yield
     finally:
         logging.disable(before)
 
 
 def _measure_target(name: str, request: Request, measure: Measure) -> Report:
     check_recipe(request)
-    target = prepare(load_target(name, request), request)
+    target = load_target(name, request)
+    with _without_advice():
+        target = prepare(target, request)
     inputs = target.make_inputs(replace(request, weight_free=target.weight_free))
     if request.device is not None:
         inputs = map_inputs(inputs, lambda tensor: tensor.to(request.device))

@@ -48,6 +48,7 @@ class Request:
     hardware: Hardware | None = None
     weight_free: bool | None = None
     device: torch.device | None = None
+    is_timed: bool = False
     trust_remote_code: bool = False
     spare_positions: int = 0
     """How many of the model's positions a default length must leave for tokens still to come."""

@@ -60,8 +60,8 @@ def _plan_of_config(target: Target, request: Request) -> Plan:
         raise UnfitError("it is no JSON object")
     if request.train and request.lora is None:
         raise UnfitError("quantized weights can be trained only with --lora")
-    if request.device is not None:
-        raise UnfitError("this run is timed, and has not the kernels of its method")
+    if request.is_timed:
+        raise UnfitError("the time of its own kernels cannot be measured here")
     if method_of(fields) == "bitsandbytes":
         try:
             import_bitsandbytes()

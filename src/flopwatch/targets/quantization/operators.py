@@ -77,9 +77,10 @@ def _spread(scales: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _bits_of(numbers: Tensor, width: int) -> Tensor:
-    return ((numbers[..., None] >> torch.arange(width, dtype=torch.uint8, device=numbers.device)) & 1).flatten(-2)
+    places = torch.arange(width, dtype=torch.uint8, device=numbers.device)
+    return numbers[..., None].bitwise_right_shift(places).bitwise_and(1).flatten(-2)
 
 
 def _numbers_of(stream: Tensor, width: int) -> Tensor:
     places = torch.arange(width, dtype=torch.uint8, device=stream.device)
-    return (stream.unflatten(-1, (-1, width)) << places).sum(-1, dtype=torch.uint8)
+    return torch.sum(stream.unflatten(-1, (-1, width)) << places, -1, dtype=torch.uint8)

@@ -42,7 +42,7 @@ class QuantizedWeight(Tensor):
     def __new__(
         cls, parts: Sequence[Tensor], packing: Packing, is_turned: bool, shape: Sequence[int], dtype: torch.dtype
     ) -> QuantizedWeight:
-        self = new_wrapper(cls, shape, dtype, parts[0].device)
+        self: QuantizedWeight = new_wrapper(cls, shape, dtype, parts[0].device)
         named = {f"part_{index}": part for index, part in enumerate(parts)}
         vars(self).update(named, part_names=list(named), packing=packing, is_turned=is_turned)
         return self
