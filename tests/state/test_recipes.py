@@ -224,6 +224,14 @@ def test_the_recipe_in_words(tmp_path, flags, words):
     assert report_of(f"count {hf(tmp_path)} --seq 8 {flags}").run.recipe == words
 
 
+def test_a_profile_says_its_recipe_too():
+    line = "example:gpt --set layers=2 --set width=24 --seq 8 --checkpointing --optimizer adamw"
+
+    report = report_of(f"profile {line} --repeats 1 --warmup 0 --hardware h100-sxm")
+
+    assert report.run.recipe == "checkpointing; training step; float32 weights; AdamW, one weight at a time"
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from flopwatch.capture import Options
 from flopwatch.counting.count import Backward, count_step, described, options_for
 from flopwatch.counting.counter import announce_uncounted
 from flopwatch.errors import InputError
@@ -60,13 +61,6 @@ def profile(
     The other arguments are those of `count`, except that a run without weights cannot be timed. `report.seconds` is
     the median step. All that the step changes is put back, between the repeats too.
     """
-    _check_count("warmup", warmup, least=0)
-    _check_count("repeats", repeats, least=1)
-    if weight_free or current_weight_free() is not None or fake_mode() is not None:
-        raise InputError(_NOTHING_TO_TIME)
-    if hardware is not None:
-        resolve(hardware, ())
-
     options = options_for(
         None,  # The step runs where it is. `hardware` only gives the limits.
         precision,
@@ -75,9 +69,29 @@ def profile(
         backward=backward,
         optimizer=optimizer,
         attention=attention,
+        weight_free=weight_free,
         memory=memory,
         strict=strict,
     )
+    return profile_with(model, args, kwargs, options, hardware, warmup, repeats)
+
+
+def profile_with(
+    model: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    options: Options,
+    hardware: Hardware | PathLike | None,
+    warmup: int | None,
+    repeats: int | None,
+) -> Report:
+    _check_count("warmup", warmup, least=0)
+    _check_count("repeats", repeats, least=1)
+    if options.weight_free or current_weight_free() is not None or fake_mode() is not None:
+        raise InputError(_NOTHING_TO_TIME)
+    if hardware is not None:
+        resolve(hardware, ())
+
     step = Step(model, args, kwargs, options)
     weights = () if step.module is None else step.module.parameters()
     if any(tensor.is_meta for tensor in (*tensors_of((step.args, step.kwargs)), *weights)):
@@ -88,10 +102,10 @@ def profile(
         counted = count_step(step)
         if counted.run.device == "meta":
             raise InputError(_NOTHING_TO_TIME)
-        if strict:
-            announce_uncounted(counted, strict)
+        if options.strict:
+            announce_uncounted(counted, strict=True)
         report = Passes(step, counted, progress).timed_report(warmup, repeats)
-    announce_uncounted(report, strict)
+    announce_uncounted(report, options.strict, stacklevel=4)
     return with_hardware(described(report, step), hardware)
 
 

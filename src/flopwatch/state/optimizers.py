@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -34,8 +34,9 @@ class NamedOptimizer(NamedTuple):
         if not self.is_plain and (lacking := next(filter(None, map(self._lacks_kernel_for, weights)), None)):
             name = f"{'Fused ' * self.is_fused}{self.kind.__name__}"
             raise InputError(f"{name} has no kernel for {lacking}. Choose another optimizer; plain SGD takes any.")
+        settings: dict[str, Any] = {"fused": True} if self.is_fused else {}
         try:
-            return self.kind(weights, **({"fused": True} if self.is_fused else {}))  # type: ignore[call-arg]
+            return self.kind(weights, **settings)
         except ValueError as error:
             cure = "Choose another optimizer, or in Python pass an instance that holds only the weights it takes."
             raise InputError(f"{self.kind.__name__} refuses this model: {error!s:.300}. {cure}") from None

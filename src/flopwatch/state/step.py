@@ -186,7 +186,7 @@ class Step(Scope):
 
     def _run_batches(self, session: Session | None) -> torch.Tensor:
         """Returns the last loss."""
-        losses = []
+        losses: list[torch.Tensor] = []
 
         def run_batch() -> None:
             losses.clear()

@@ -90,10 +90,11 @@ class Update:
         if weight not in self._own_optimizers:
             self._own_optimizers[weight] = self._make([weight])
         optimizer = self._own_optimizers[weight]
-        for master in _masters_of(optimizer):
-            master.grad, weight.grad = weight.grad.float(), None
+        [updated] = optimizer.param_groups[0]["params"]
+        if updated is not weight:
+            updated.grad, weight.grad = weight.grad.float(), None
         _step(optimizer)
-        optimizer.param_groups[0]["params"][0].grad = None
+        updated.grad = None
 
     def _make(self, weights: Iterable[Tensor]) -> Optimizer:
         assert self.named is not None
