@@ -3,7 +3,7 @@
 examples:
   flopwatch fit hf:config.json --hardware rtx-4090 --seq 4k
   flopwatch fit timm:vit_large_patch16_224 --hardware t4 -o fit.csv
-  flopwatch fit model.py:build --input 1x3x512x512 --hardware a100-80gb
+  flopwatch fit model.py:build --input 1x3x512x512 --hardware h100-sxm
 """
 
 from __future__ import annotations

@@ -215,7 +215,9 @@ class _Fitter:
     def _runs(self, recipe: str, target: Target, request: Request, options: Options, optimizers: list[str]) -> _Runs:
         def run(inputs: Inputs, size: str, ceiling: float) -> Passes:
             self._progress.update(f"{self._stage}: {recipe}{size}")
-            return self._runner.run(target, inputs, options, optimizers, ceiling)
+            passes = self._runner.run(target, inputs, options, optimizers, ceiling)
+            self.notes += passes.report.run.notes
+            return passes
 
         return _Runs(run, target, request, self._room.fits_up_to)
 

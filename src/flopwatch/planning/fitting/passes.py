@@ -92,11 +92,11 @@ class Runner:
         return Passes(described(report, step), *trackers[-1].levels(), updates)
 
 
-def _layout(tensor: Any) -> Hashable:
+def _layout(tensor: Any) -> tuple[Any, ...]:
     return type(tensor), tensor.dtype, tensor.shape, tensor.stride() if has_storage(tensor) else tensor.layout
 
 
-def _update_bytes(weights: list[Tensor], options: Options) -> UpdateBytes:
+def _update_bytes(weights: Sequence[Tensor], options: Options) -> UpdateBytes:
     """Of the second update, since the first also makes the state. The weights have their gradients."""
     update = Update(options)
     update.after_backward(weights)
@@ -114,7 +114,7 @@ class _Tracker(MemoryTracker):
 
     def __init__(self, inputs: Any, ceiling: float) -> None:
         super().__init__(inputs)
-        self._ceiling = ceiling
+        self._ceiling, self._is_past = ceiling, False
         self._highest: dict[Hashable, int] = {}
 
     def around_operator(self, proceed: Proceed, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -124,8 +124,9 @@ class _Tracker(MemoryTracker):
         place, (at_start, level) = self._place(), self._live.levels()
         if level > self._highest.get(place, 0):
             self._highest[place] = level
-            if at_start + level > self._ceiling:
-                raise PastCeiling
+            self._is_past |= at_start + level > self._ceiling
+        if self._is_past and place[1] == "backward":  # A forward that is cut short may leave a library's state behind.
+            raise PastCeiling
         return result
 
     def levels(self) -> tuple[int, int, Levels]:

@@ -132,7 +132,8 @@ class FitTable:
         if not counted:
             return ["No way of training applies to this model. The notes say why."]
         if (row := self.best) is not None:
-            text = f'Train with "{row.recipe}", the first recipe that fits, at a batch of up to {row.largest_batch:,}.'
+            batch = "1" if row.largest_batch == 1 else f"up to {row.largest_batch:,}"
+            text = f'Train with "{row.recipe}", the first recipe that fits, at a batch of {batch}.'
         elif (row := next((each for each in counted if each.largest_batch), None)) is not None:
             text = (
                 f'No recipe fits a batch of {row.batch:,}. Train with "{row.recipe}" at a batch of '
