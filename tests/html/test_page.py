@@ -70,7 +70,7 @@ def test_sections_appear_with_their_data(open_page):
     for section, phrases in {
         "summary": ["512 MiB", "50.0% of them per token", "Routing is balanced."],
         "uncounted": ["mylib::fused", "no rule"],
-        "memory": ["Peak memory: 400 MiB", "A tight fit on Toy", "head", "75.0%", "comes in the backward phase"],
+        "memory": ["Peak memory: 400 MiB", "Fits Toy", "head", "75.0%", "comes in the backward phase"],
         "collectives": ["c10d::allreduce_", "6.00 MiB"],
     }.items():
         text = page.inner_text(f"#{section}")

@@ -44,6 +44,13 @@ def test_training_cost_never_guesses(report, options, message):
         fw.training_cost(report, **{"tokens": 100, **options})
 
 
+def test_a_device_too_small_for_a_gpus_context_may_be_filled():
+    steps = [replace(STEP, memory=Memory(parameters=size)) for size in (100, 101)]
+
+    assert [fw.fits(step, DEVICE) for step in steps] == [True, False]
+    assert not fw.fits(steps[0], replace(DEVICE, architecture="sm80"))
+
+
 def test_fits_only_where_the_verdict_is_that_it_fits():
     # 24 GiB hold (24 - 2) / 1.093 = 20.1 GiB at worst, and (24 - 0.5) / 1.028 = 22.9 GiB at best.
     card = replace(DEVICE, memory_bytes=24 * 2**30)

@@ -30,6 +30,8 @@ class Room:
     basis: Basis
     """Whether the device reported that figure, a rule estimated it, the user gave it, or a TPU's maker lists it."""
     is_gpu: bool
+    has_margin: bool = True
+    """False for a device of the user's that is too small for a GPU's context, and does not say that it is a GPU."""
 
     @property
     def fits_up_to(self) -> int:
@@ -54,6 +56,8 @@ class Room:
         return low, high
 
     def _left_by(self, context: int, allocator: float) -> int:
+        if not self.has_margin:
+            return self.usable_bytes
         return max(0, int((self.usable_bytes - context) / (1 + allocator)))
 
 
@@ -61,7 +65,10 @@ def room_on(hardware: Hardware) -> Room | None:
     """None if the device's memory is not known."""
     if not (memory := hardware.memory_bytes):
         return None
-    is_gpu = gpu_of(hardware) is not None
+    gpu = gpu_of(hardware)
+    if hardware.origin == "given" and memory <= CONTEXT_BYTES[1] and (gpu is None or gpu.is_assumed):
+        return Room(usable_bytes=memory, basis="given", is_gpu=False, has_margin=False)
+    is_gpu = gpu is not None
     listed = listed_memory(hardware.name) if hardware.origin == "rated" else None
     if listed is None or listed.bytes != memory:  # A device of this machine has reported its own figure.
         return Room(usable_bytes=memory, basis="given" if hardware.origin == "given" else "reported", is_gpu=is_gpu)

@@ -80,6 +80,8 @@ def usable_words(room: Room) -> str:
 
 
 def limit_words(room: Room) -> str:
+    if not room.has_margin:
+        return "a peak may fill all of it: on so small a device, no room is kept for a runtime"
     return f"a peak fits up to {units.size(room.fits_up_to)}, and is tight up to {units.size(room.tight_up_to)}"
 
 
