@@ -27,7 +27,7 @@ class Run(NamedTuple):
     not_followed: str
 
 
-EAGER = {"optimizer": "adamw"}
+EAGER = {"optimizer": "adamw-fused"}  # As in all of torchtune's configs for this model that use torch's AdamW.
 CHUNKED = {**EAGER, "chunked_loss": True}
 CHECKPOINTED = {**CHUNKED, "checkpointing": True}
 IN_BACKWARD = {**CHECKPOINTED, "optimizer_in_backward": True}
