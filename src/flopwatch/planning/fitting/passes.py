@@ -75,12 +75,13 @@ class Runner:
         trackers: list[_Tracker] = []
 
         def observers() -> list[Observer]:
-            trackers.append(_Tracker((step.args, step.kwargs), ceiling))
-            return [trackers[-1]] if self.rows is None else [trackers[-1], _Muting()]
+            trackers[:] = [_Tracker((step.args, step.kwargs), ceiling)]
+            return [*trackers] if self.rows is None else [*trackers, _Muting()]
 
         updates: dict[str | None, UpdateBytes] = {None: UpdateBytes()}
         with entered(step):
             report = count_step(step, observers)
+            levels = trackers.pop().levels()  # Its session holds any module that the run made, with meta tensors.
             trained = [weight for weight in step.snapshot.parameters() if weight.grad is not None]
             layouts = tuple((_layout(weight), _layout(weight.grad)) for weight in trained)
             for name in optimizers:
@@ -89,7 +90,7 @@ class Runner:
                 updates[name] = self._updates[name, layouts]
             del trained
         self.rows = report.rows if self.rows is None else self.rows
-        return Passes(described(report, step), *trackers[-1].levels(), updates)
+        return Passes(described(report, step), *levels, updates)
 
 
 def _layout(tensor: Any) -> tuple[Any, ...]:
