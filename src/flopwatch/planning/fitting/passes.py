@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -71,26 +71,33 @@ class Runner:
     def run(
         self, target: Target, inputs: Inputs, options: Options, optimizers: Sequence[str], ceiling: float = math.inf
     ) -> Passes:
+        """Raises PastCeiling, if it finds in backward that the level has passed `ceiling`."""
         step = Step(target.model, inputs.args, inputs.kwargs, replace(options, memory=False))
+        passes = None
+        # The exception ends inside: its frames hold meta tensors, which the weight-free run would search for.
+        with entered(step), suppress(PastCeiling):
+            passes = self._run_entered(step, optimizers, ceiling)
+        if passes is None:
+            raise PastCeiling
+        return passes._replace(report=described(passes.report, step))
+
+    def _run_entered(self, step: Step, optimizers: Sequence[str], ceiling: float) -> Passes:
         trackers: list[_Tracker] = []
 
         def observers() -> list[Observer]:
             trackers[:] = [_Tracker((step.args, step.kwargs), ceiling)]
             return [*trackers] if self.rows is None else [*trackers, _Muting()]
 
-        updates: dict[str | None, UpdateBytes] = {None: UpdateBytes()}
-        with entered(step):
-            report = count_step(step, observers)
-            levels = trackers.pop().levels()  # Its session holds any module that the run made, with meta tensors.
-            trained = [weight for weight in step.snapshot.parameters() if weight.grad is not None]
-            layouts = tuple((_layout(weight), _layout(weight.grad)) for weight in trained)
-            for name in optimizers:
-                if (name, layouts) not in self._updates:
-                    self._updates[name, layouts] = _update_bytes(trained, replace(step.options, optimizer=name))
-                updates[name] = self._updates[name, layouts]
-            del trained
+        report = count_step(step, observers)
         self.rows = report.rows if self.rows is None else self.rows
-        return Passes(described(report, step), *levels, updates)
+        trained = [weight for weight in step.snapshot.parameters() if weight.grad is not None] if optimizers else []
+        layouts = tuple((_layout(weight), _layout(weight.grad)) for weight in trained)
+        updates: dict[str | None, UpdateBytes] = {None: UpdateBytes()}
+        for name in optimizers:
+            if (name, layouts) not in self._updates:
+                self._updates[name, layouts] = _update_bytes(trained, replace(step.options, optimizer=name))
+            updates[name] = self._updates[name, layouts]
+        return Passes(report, *trackers.pop().levels(), updates)
 
 
 def _layout(tensor: Any) -> tuple[Any, ...]:
