@@ -229,7 +229,7 @@ def test_a_profile_says_its_recipe_too():
 
     report = report_of(f"profile {line} --repeats 1 --warmup 0 --hardware h100-sxm")
 
-    assert report.run.recipe == "checkpointing; training step; float32 weights; AdamW, one weight at a time"
+    assert report.run.recipe == "training step; checkpointing; float32 weights; AdamW, one weight at a time"
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,7 @@ def test_the_adapters_are_those_of_get_peft_model(tmp_path, model_type):
 
     report = fw.count_target(target, lora=4, seq=8, backward=True)
 
+    assert "Not put back" not in notes_of(report)
     assert (trainable(report), report.params) == expected
     assert ("adapts the fused experts" in notes_of(report)) == any(
         "experts.lora_A" in name for name in model.state_dict()

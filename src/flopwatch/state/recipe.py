@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
-from torch import Tensor
+from torch import Tensor, int32
 from torch.nn.parameter import is_lazy
 
 from flopwatch.capture import Options
@@ -24,6 +24,14 @@ def has_recipe(options: Options, update: Update) -> bool:
 
 def precision_words(options: Options, weights: Iterable[Tensor]) -> str:
     """Without a precision, the dtypes that the weights have, the commonest first. Quantized ones have no say."""
+    weights = [weight for weight in weights if not is_lazy(weight)]
+    plain = [weight for weight in weights if weight.is_floating_point() and weight.itemsize > 1]
+    is_quantized = any(weight.itemsize == 1 or weight.dtype is int32 for weight in weights)
+    words = _plain_words(options, plain)
+    return f"{words} where not quantized" if words and is_quantized else words
+
+
+def _plain_words(options: Options, weights: list[Tensor]) -> str:
     if options.precision is not None:
         precision = PRECISIONS[options.precision]
         words = precision.words
@@ -32,8 +40,7 @@ def precision_words(options: Options, weights: Iterable[Tensor]) -> str:
         return f"{words} ({options.precision})"
     sizes: Counter[str] = Counter()
     for weight in weights:
-        if weight.is_floating_point() and weight.itemsize > 1 and not is_lazy(weight):
-            sizes[str(weight.dtype).removeprefix("torch.")] += weight.numel()
+        sizes[str(weight.dtype).removeprefix("torch.")] += weight.numel()
     return f"{' and '.join(dtype for dtype, _ in sizes.most_common())} weights" if sizes else ""
 
 

@@ -184,7 +184,9 @@ class Snapshot(Observer):
 
     def around_backward(self, proceed: Proceed, roots: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.backward_passes += 1
-        old_nodes = [saved.node for saved in self._tensors.attributes.values() if saved.node is not None]
+        with_nodes = (saved for saved in self._tensors.attributes.values() if saved.node is not None)
+        # A module that the step builds, such as a parametrization, may hold the step's own results.
+        old_nodes = [saved.node for saved in with_nodes if _memory_key(saved.tensor) not in self._new_storages]
         if old_nodes and not autograd.nodes_behind(roots).isdisjoint(old_nodes):
             self._gaps[_OLD_GRAPH] = None
         return proceed(roots, *args, **kwargs)

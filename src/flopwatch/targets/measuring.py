@@ -98,7 +98,8 @@ def _measure_target(name: str, request: Request, measure: Measure) -> Report:
         if _is_bad_input(cause, target, request):
             raise InputError(_explanation(cause, name, target, inputs, request)) from error
         raise
-    recipe = "; ".join(filter(None, [*target.recipe, report.run.recipe]))
+    kind, _, step = report.run.recipe.partition("; ")
+    recipe = "; ".join(filter(None, [kind, *target.recipe, step]))
     samples, tokens = (size and size * request.accumulate for size in (inputs.samples, inputs.tokens))
     run = replace(report.run, model=name, recipe=recipe, samples=samples or report.run.samples)
     notes = [*target.notes, *inputs.notes, *_idle_towers(report, inputs.towers)]

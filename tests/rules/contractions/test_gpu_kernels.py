@@ -169,6 +169,12 @@ def test_grouped_matmul_forward_and_backward():
     assert by_phase(counter.report) == {"forward": 40 * 16 * 24, "backward": 2 * 40 * 16 * 24}
 
 
+def test_grouped_matmul_reads_no_more_experts_than_it_has_rows():
+    report = fw.count(torch._grouped_mm, (meta(2, 16), meta(8, 16, 24), meta(8, dtype=torch.int32)))
+
+    assert report.bytes == 2 * (2 * 16 + 2 * 16 * 24 + 2 * 24) + 4 * 8
+
+
 def test_weight_only_quantization():
     x, scales = meta(5, 256), meta(256 // 32, 64, 2)
     packed = meta(64 // 8, 256 // 32, 32, 1, dtype=torch.int32)

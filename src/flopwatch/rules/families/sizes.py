@@ -119,6 +119,13 @@ def contraction(call: Call, operand: TensorSpec, products: int, results: int, ot
     return work(call, other_flops, macs=products, writes=results * operand.itemsize)
 
 
+def without_idle_groups(cost: Cost, rows: int, *weights: TensorSpec) -> Cost:
+    """A row meets one group, so with fewer rows than groups, as in a decode step, the other groups are not read."""
+    stacked = [weight for weight in weights if weight.ndim == 3 and rows < weight.shape[0]]
+    idle = sum(weight.nbytes * (weight.shape[0] - rows) // weight.shape[0] for weight in stacked)
+    return Cost(macs=cost.macs, other_flops=cost.other_flops, bytes=(cost.bytes or 0) - idle)
+
+
 def row_count(tensor: TensorSpec) -> int:
     """The vectors along the last dimension."""
     return tensor.numel // tensor.shape[-1] if tensor.shape[-1] else 0

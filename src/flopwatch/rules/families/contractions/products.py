@@ -8,7 +8,14 @@ from __future__ import annotations
 import math
 
 from flopwatch.report.call import Call, CannotPriceError, Cost, Part, Shape, TensorSpec
-from flopwatch.rules.families.sizes import broadcast, contraction, itemsize_argument, row_count, work
+from flopwatch.rules.families.sizes import (
+    broadcast,
+    contraction,
+    itemsize_argument,
+    row_count,
+    without_idle_groups,
+    work,
+)
 from flopwatch.rules.table import builtin
 
 
@@ -178,7 +185,7 @@ def scaled_product(call: Call) -> Cost:
 
 @builtin(
     "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2 transformers::grouped_mm_fallback",
-    formula="M·K·N MACs, over the rows, depth or columns that the offsets cover",
+    formula="M·K·N MACs, over the rows, depth or columns that the offsets cover. No more groups are read than rows",
 )
 def grouped_product(call: Call) -> Cost:
     left, right = call.args[:2]
@@ -191,7 +198,8 @@ def grouped_product(call: Call) -> Cost:
         rows = min(call.facts.get("last_offset", rows), rows)
     else:
         columns = min(call.facts.get("last_offset", columns), columns)
-    return contraction(call, left, rows * depth * columns * _values_per_element(left), rows * columns)
+    cost = contraction(call, left, rows * depth * columns * _values_per_element(left), rows * columns)
+    return without_idle_groups(cost, rows, right) if left.ndim < right.ndim else cost
 
 
 @builtin("transformers::grouped_mm_fallback_backward", formula="twice the forward's MACs")

@@ -12,7 +12,15 @@ from dataclasses import replace
 
 from flopwatch.report.call import Call, CannotPriceError, Cost, Part, TensorSpec
 from flopwatch.rules.families.contractions.products import grouped_product
-from flopwatch.rules.families.sizes import OTHER_SCHEMA, itemsize_argument, required, row_count, within, work
+from flopwatch.rules.families.sizes import (
+    OTHER_SCHEMA,
+    itemsize_argument,
+    required,
+    row_count,
+    within,
+    without_idle_groups,
+    work,
+)
 from flopwatch.rules.table import builtin, find
 
 _HALF_BYTES, _INT32_BYTES = 2, 4
@@ -53,11 +61,14 @@ def bitsandbytes_4bit(call: Call) -> Cost:
 )
 def stored_weight_product(call: Call) -> Part:
     """It stands for the kernel of whichever library reads a quantized checkpoint."""
-    x, (codes, *_), _, narrow = call.args
-    columns = codes.shape[-2]
-    if not narrow:
-        return Part(_product(call, x, columns, x.itemsize, unpacked=row_count(codes) * x.shape[-1]), dtype=x.dtype)
-    return Part(_product(call, x, columns, x.itemsize, per_result=1) + Cost(other_flops=6 * x.numel), dtype=narrow)
+    x, stored, _, narrow = call.args
+    columns, rows = stored[0].shape[-2], row_count(x)
+    if narrow:
+        cost = _product(call, x, columns, x.itemsize, per_result=1) + Cost(other_flops=6 * x.numel)
+    else:
+        unpacked = min(row_count(stored[0]), rows * columns) * x.shape[-1]
+        cost = _product(call, x, columns, x.itemsize, unpacked=unpacked)
+    return Part(without_idle_groups(cost, rows, *stored), dtype=narrow or x.dtype)
 
 
 @builtin("bitsandbytes::int8_linear_matmul", formula="M·K·N MACs in int8")
