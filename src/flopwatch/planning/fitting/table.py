@@ -75,7 +75,7 @@ class FitTable:
         return [
             Section(self._title(), [self._facts()]),
             *tables,
-            *([Section("Notes", [[Fact("-", note) for note in notes]])] if notes else []),
+            *([Section("Notes", [[Fact("Note", note) for note in notes]])] if notes else []),
             Section("What to do", self._advice(breaks_lines)),
         ]
 
