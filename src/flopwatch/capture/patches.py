@@ -73,12 +73,12 @@ class Patch(Shared):
         return cls(change, f"`{module}.{name}`", during=during, why=why, module=module)
 
     def __enter__(self) -> Any:
-        if self.module in sys.modules:
+        if sys.modules.get(self.module) is not None:
             __import__(self.module)  # Waits for another thread that is in the middle of importing it.
         return super().__enter__()
 
     def _start(self) -> None:
-        if self.module in sys.modules:
+        if sys.modules.get(self.module) is not None:
             super()._start()
         else:
             self._undo.enter_context(_IMPORTS)
