@@ -207,7 +207,7 @@ def test_the_users_optimizer_stays_as_it_was(weight_free):
         ("--hardware h100-sxm", "forward pass; float32 weights"),
         ("--hardware h100-sxm --optimizer adamw", "training step; float32 weights; AdamW, all weights at once"),
         ("--optimizer adamw_torch_fused", "training step; float32 weights; AdamW, fused"),
-        ("--checkpointing", "checkpointing; forward and backward, with no optimizer; float32 weights"),
+        ("--checkpointing", "forward and backward, with no optimizer; checkpointing; float32 weights"),
         ("--optimizer sgd --optimizer-in-backward", "training step; float32 weights; SGD, each weight inside backward"),
         (
             "--optimizer adam --accumulate 2",
@@ -281,3 +281,83 @@ def test_a_recipe_that_makes_its_own_optimizer_refuses_the_users(options):
     model = layers()
     with pytest.raises(fw.InputError, match="by name"):
         fw.count(model, X, optimizer=torch.optim.AdamW(model.parameters()), **options)
+
+
+@both_ways
+@pytest.mark.parametrize("is_whole_step", [False, True])
+def test_a_precision_casts_the_state_of_the_users_optimizer(is_whole_step, weight_free):
+    model = layers()
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(x):
+        model(x).sum().backward()
+        optimizer.step()
+
+    step(X)
+    before = copy.deepcopy(optimizer.state_dict()["state"])
+    options = {"precision": "bf16-true", "memory": True, "weight_free": weight_free}
+
+    report = fw.count(step, X, **options) if is_whole_step else fw.count(model, X, optimizer=optimizer, **options)
+
+    assert report.memory.optimizer_state == 2 * 2 * WEIGHTS + 4 * 4
+    torch.testing.assert_close(optimizer.state_dict()["state"], before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("weight_free", "hardware"), [(False, None), (True, "h100-sxm")])
+def test_a_function_that_is_a_whole_step_leaves_autocast_at_its_backward(weight_free, hardware):
+    """Else the bfloat16 copies of the weights would stay through the update, for 22 bytes a parameter."""
+    model = layers()
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+
+    def step(x):
+        model(x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    report = fw.count(step, X, precision="bf16-mixed", memory=True, weight_free=weight_free, hardware=hardware)
+
+    assert report.peak_bytes / WEIGHTS == pytest.approx(20, rel=0.01)
+    assert {row.dtype for row in report.rows if row.macs} == {"bfloat16"}
+
+
+@both_ways
+def test_a_true_precision_is_not_under_the_autocast_around_it(weight_free):
+    with torch.autocast("cpu"):
+        report = fw.count(layers(), X, precision="32-true", weight_free=weight_free)
+        assert torch.is_autocast_enabled("cpu")
+
+    assert {row.dtype for row in report.rows if row.macs} == {"float32"}
+
+
+class Masked(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8, bias=False)
+        self.register_buffer("mask", torch.full((6, 6), -torch.inf).triu(1))
+
+    def forward(self, x, mask=None):
+        x = super().forward(x)
+        return nn.functional.scaled_dot_product_attention(x, x, x, self.mask if mask is None else mask)
+
+
+@pytest.mark.parametrize("is_input", [False, True])
+def test_a_mask_that_a_precision_casts_keeps_its_values(is_input):
+    model = Masked()
+    args = (torch.ones(1, 1, 6, 8), *[model.mask.clone()] * is_input)
+
+    report = fw.count(model, args, attention="masked", weight_free=True, precision="bf16-true")
+
+    assert report.macs == 6 * 8 * 8 + 2 * (6 * 7 // 2) * 8
+
+
+@pytest.mark.parametrize("name", ["int4", "fp8"])
+def test_the_recipe_does_not_call_quantized_weights_float(name):
+    report = fw.count_target("example:gpt", settings={"layers": 1}, seq=8, quantize=name)
+
+    assert report.run.recipe.endswith("; float32 weights where not quantized")
+
+
+@pytest.mark.parametrize(("dtype", "hardware", "is_told"), [("bf16", "t4", 1), ("fp16", "t4", 0), ("bf16", "l4", 0)])
+def test_a_models_own_bfloat16_is_a_caveat_on_a_gpu_without_it(dtype, hardware, is_told):
+    report = fw.count_target("example:gpt", settings={"layers": 1}, seq=8, dtype=dtype, hardware=hardware)
+
+    assert ["bfloat16" in caveat for caveat in report.verdict_caveats] == [True] * is_told

@@ -1,6 +1,8 @@
 """A chunked loss is the same loss, with the same gradients, in less memory."""
 
 import copy
+import sys
+from types import ModuleType
 
 import pytest
 import torch
@@ -166,3 +168,27 @@ def test_an_eighth_of_the_logits_is_alive(tmp_path):
         held = sum(each.bytes for each in memory.largest if each.part == "logits")
         assert held == pytest.approx(3 * logits / pieces, rel=1e-4)
     assert plain.peak_bytes - chunked.peak_bytes == pytest.approx(3 * logits * 7 / 8, rel=0.01)
+
+
+def test_a_model_that_the_caller_holds_is_not_changed(monkeypatch):
+    held = ModuleType("held_model")
+    held.model = nn.Sequential(nn.Embedding(96, 8), nn.Linear(8, 96))
+    monkeypatch.setitem(sys.modules, "held_model", held)
+
+    assert fw.count_target("held_model:model", inputs="2x8", chunked_loss=True).phase("recompute").macs == 16 * 8 * 96
+    assert held.model(torch.ones(2, 8, dtype=torch.long)).shape == (2, 8, 96)
+
+
+@pytest.mark.parametrize(
+    ("model", "backward", "is_told"),
+    [
+        (nn.Sequential(nn.Embedding(96, 8), nn.Linear(8, 96)), True, True),
+        (nn.Sequential(nn.Embedding(96, 8), nn.Linear(8, 96)), False, False),
+        (nn.Sequential(nn.Embedding(96, 8), nn.Linear(8, 4)), True, False),
+        (OwnLoss(summed), True, False),
+    ],
+)
+def test_a_peak_says_if_the_logits_met_no_cross_entropy(model, backward, is_told):
+    report = fw.count(model, IDS["input_ids"], backward=backward, memory=True)
+
+    assert ("no cross-entropy" in " ".join(report.run.notes)) == is_told

@@ -12,6 +12,7 @@ from flopwatch.cli import main
 from flopwatch.errors import InputError
 from flopwatch.targets.quantization.packings import Blocks, Float8, Int4
 from flopwatch.targets.quantization.weights import quantized
+from tests.cli.commands import hf
 from tests.targets.recipe_models import (
     ATTENTION,
     EXPERTS,
@@ -325,3 +326,10 @@ def test_what_cannot_be_followed_is_passed_over(tmp_path, fields, options, reaso
 
     assert report.memory.parameters == 2 * report.params
     assert f"The config's quantization is not applied, since {reason}" in notes_of(report)
+
+
+@pytest.mark.parametrize(("stage", "is_told"), [("prefill", True), ("decode", False)])
+def test_a_decode_step_has_no_note_on_the_kernels_of_its_prefill(tmp_path, stage, is_told):
+    report = fw.count_target(hf(tmp_path), seq=8, stage=stage, quantize="nf4", hardware="h100-sxm")
+
+    assert ("fused kernel" in " ".join(report.run.notes)) == is_told

@@ -7,6 +7,7 @@ from typing import Literal
 
 from flopwatch.hardware.gpus import gpu_of
 from flopwatch.hardware.lookup import listed_memory
+from flopwatch.hardware.precisions import has_dtype
 from flopwatch.report.records import Hardware, Verdict
 from flopwatch.report.report import Report
 
@@ -90,6 +91,11 @@ def caveats(report: Report) -> tuple[str, ...]:
     is_foreign = gpu_of(hardware) is not None or hardware.architecture == "tpu"
     if kernels != hardware.name and (is_foreign or run.dispatched_as):
         found.append(f"The peak was found with the kernels of {kernels}. Those of this device need other memory.")
+    if not has_dtype(hardware, "bfloat16") and any(row.macs and row.dtype == "bfloat16" for row in report.rows):
+        found.append(
+            "This step multiplies in bfloat16, for which this device has no arithmetic and no fused attention. "
+            "Count it in float16, as with --precision 16-mixed."
+        )
     if report.uncounted:
         found.append("Some operators are uncounted, and the memory that they use inside is not in the peak.")
     if (state := memory.curve_by_part.get("optimizer_state")) and state[0] < state[-1]:

@@ -43,6 +43,12 @@ class Parts:
         self._vocabulary = 0
         self._last_is_head = False
         self._logits_numel = 0
+        self._met_loss = self._met_backward = False
+
+    @property
+    def lacks_loss(self) -> bool:
+        """The run differentiates logits, and takes no cross-entropy."""
+        return bool(self._logits_numel) and self._met_backward and not self._met_loss
 
     def follow(self, op: str, phase: Phase, given: Sequence[Block], made: Sequence[Block]) -> None:
         """`made` have the part of their phase, and are given a better one where there is one."""
@@ -52,7 +58,9 @@ class Parts:
             return
         is_forward = phase != "backward"
         source = max(given, key=_SIZE)
+        self._met_backward |= not is_forward
         if op in _LOSSES and is_forward:
+            self._met_loss = True
             self._name_logits(given[0])
             self._name_logits(*made)
         elif source.part in ("parameters", "weight_copies") and (op == "aten::_to_copy" or "dequant" in op):

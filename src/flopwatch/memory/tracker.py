@@ -30,6 +30,10 @@ from flopwatch.torch_internals.sharding import has_unchecked_peak, is_data_paral
 from flopwatch.torch_internals.tensors import inner_tensors, key_of_storage
 
 _OLD_FSDP2 = "Before torch 2.13, the peak under FSDP2 may be too high: by up to half with 2.8, in tests on a CPU."
+_NO_LOSS = (
+    "This step takes no cross-entropy of its logits. Training with one holds up to three more float32 tensors of "
+    "their size, so return that loss from the model to see the true peak."
+)
 _RISE_BETWEEN_CHECKS = 1.01
 
 
@@ -201,6 +205,8 @@ class MemoryTracker(Observer):
         self._meet_managed(only_label=True)
         if any(has_unchecked_peak(wrapper) for _, wrapper in self._wrappers):
             report = with_notes(report, _OLD_FSDP2)
+        if self._parts.lacks_loss:
+            report = with_notes(report, _NO_LOSS)
         return replace(report, memory=self._live.memory(self._inventory.final_path))
 
     def around_update(self, optimizer: Optimizer) -> None:

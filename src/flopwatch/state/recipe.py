@@ -12,6 +12,7 @@ from flopwatch.capture import Options
 from flopwatch.hardware.precisions import PRECISIONS
 from flopwatch.report.report import Report
 from flopwatch.state.update import Update
+from flopwatch.torch_internals.tensors import inner_tensors
 
 _WAYS = {"aten::_fused_": "fused", "aten::_foreach_": "all weights at once"}
 """By the operators that ran, since an optimizer's default depends on the device and on the weights."""
@@ -25,10 +26,15 @@ def has_recipe(options: Options, update: Update) -> bool:
 def precision_words(options: Options, weights: Iterable[Tensor]) -> str:
     """Without a precision, the dtypes that the weights have, the commonest first. Quantized ones have no say."""
     weights = [weight for weight in weights if not is_lazy(weight)]
-    plain = [weight for weight in weights if weight.is_floating_point() and weight.itemsize > 1]
-    is_quantized = any(weight.itemsize == 1 or weight.dtype is int32 for weight in weights)
+    plain = [weight for weight in weights if weight.is_floating_point() and not _is_quantized(weight)]
+    is_quantized = any(map(_is_quantized, weights))
     words = _plain_words(options, plain)
     return f"{words} where not quantized" if words and is_quantized else words
+
+
+def _is_quantized(weight: Tensor) -> bool:
+    """A subclass may show a float dtype, and hold codes."""
+    return any(part.itemsize == 1 or part.dtype is int32 for part in inner_tensors(weight))
 
 
 def _plain_words(options: Options, weights: list[Tensor]) -> str:

@@ -13,11 +13,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from flopwatch.capture import OPTIMIZER_STEP, Options, Scope, Session, deliver_interrupt, run_counted
+from flopwatch.capture import BACKWARD, OPTIMIZER_STEP, Options, Proceed, Scope, Session, deliver_interrupt, run_counted
 from flopwatch.errors import InputError
+from flopwatch.hardware.precisions import PRECISIONS
 from flopwatch.report.report import Report
 from flopwatch.state.accumulation import run_batches
-from flopwatch.state.precision import autocast_for, cast_inputs, cast_weights
+from flopwatch.state.precision import after_autocast, autocast_for, cast_inputs, cast_weights
 from flopwatch.state.recipe import has_recipe, precision_words, recipe_words
 from flopwatch.state.snapshot import Snapshot
 from flopwatch.state.update import Update
@@ -96,9 +97,10 @@ class Step(Scope):
         undo.callback(torch.clear_autocast_cache)
         if (precision := self.options.precision) is not None:
             # Before the snapshot, which would undo it at each rewind.
-            undo.enter_context(cast_weights(Walker().walk(self.function, self.module).modules, precision))
-            with without_modes():
-                self.args, self.kwargs = cast_inputs((self.args, self.kwargs), precision)
+            undo.enter_context(cast_weights(Walker().walk(self.function, self.module, self.optimizer), precision))
+            self.args, self.kwargs = cast_inputs((self.args, self.kwargs), precision)
+            if PRECISIONS[precision].autocast and not self.options.trains:
+                undo.enter_context(BACKWARD.listening(self._own_backward))
         self.snapshot = Snapshot()
         undo.callback(self._finish)
         self.snapshot.save(
@@ -163,6 +165,13 @@ class Step(Scope):
     def _run_function(self) -> Any:
         with self.autocast():
             return run_counted(self.function, self.args, self.kwargs)
+
+    def _own_backward(self, proceed: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+        """A function that is a whole step is all inside the block, which a training loop leaves before backward."""
+        if threading.get_ident() != self._thread:
+            return proceed(*args, **kwargs)
+        with after_autocast(self.snapshot.parameters()):
+            return proceed(*args, **kwargs)
 
     def _use_grad(self, has_grad: bool) -> None:
         self._has_grad = has_grad

@@ -90,7 +90,7 @@ def load_code(place: str, attribute: str, request: Request, hint: str = "") -> T
         # A name of its own, so that a file called random.py or test.py replaces no other module.
         module = run_file(place, package, prefix="flopwatch_target_") if is_file else _import(place, hint)
         found = _look_up(module, place, attribute)
-        changes = request.dtype or request.checkpointing or request.lora or request.quantize
+        changes = request.dtype or request.checkpointing or request.lora or request.quantize or request.chunked_loss
         if not is_file and isinstance(found, nn.Module) and changes:
             found = copy.deepcopy(found)  # The caller's own code may hold it too.
         made = _make(found, name, request)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from flopwatch.capture import Patch, Proceed
+from flopwatch.capture import Patch, Proceed, is_counting
 from flopwatch.weight_free.executor import Executor
 
 _ALWAYS_FUSED_ROWS, _SMALL_WEIGHT = 4, 2**22
@@ -47,7 +47,7 @@ def _unpacked_weight(executor: Executor, x: torch.Tensor, result: torch.Tensor) 
     if rows <= _ALWAYS_FUSED_ROWS or not hasattr(torch.ops.bitsandbytes, "gemm_4bit"):
         return None
     # Up to these, its choice depends on the shape and on the GPU's multiprocessors.
-    if rows <= (1536 if result.shape[-1] * x.shape[-1] < _SMALL_WEIGHT else 512):
+    if is_counting() and rows <= (1536 if result.shape[-1] * x.shape[-1] < _SMALL_WEIGHT else 512):
         executor.values.notes[_EITHER_KERNEL] = None
     return x.new_empty(result.shape[-1], x.shape[-1])
 
