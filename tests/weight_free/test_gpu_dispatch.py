@@ -271,6 +271,40 @@ def test_recurrent_layers_are_one_kernel_with_a_cpus_macs(name):
     assert ("cuDNN" in " ".join(report.run.notes)) == ("cell" not in name)
 
 
+BETWEEN = {
+    "rms norm": lambda: nn.RMSNorm(6),
+    "rms norm, no weight": lambda: nn.RMSNorm(6, elementwise_affine=False),
+    "dropout": nn.Dropout,
+    "batch norm": lambda: nn.BatchNorm1d(3),
+    "softmax": lambda: nn.Softmax(-1),
+    "lstm": lambda: Call(lambda self, x: self.layer(x)[0], layer=nn.LSTM(6, 6)),
+    "gru cell": lambda: Call(lambda self, x: self.layer(x[0]), layer=nn.GRUCell(6, 6)),
+    "lstm cell": lambda: Call(lambda self, x: self.layer(x[0])[0], layer=nn.LSTMCell(6, 6)),
+}
+
+
+@pytest.mark.filterwarnings("error:.*autograd kernel was not registered")
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+@pytest.mark.parametrize("name", BETWEEN)
+def test_gradients_pass_through_a_gpus_kernels(name, precision):
+    model = nn.Sequential(nn.Linear(6, 6), BETWEEN[name](), nn.Linear(6, 6))
+    options = {"weight_free": True, "hardware": H100, "precision": precision, "strict": True}
+
+    report = fw.count(model, torch.ones(5, 3, 6), optimizer="adamw", **options)
+
+    assert report.module("0").phase("backward").macs == 5 * 3 * 6 * 6
+    assert report.memory.optimizer_state == sum(2 * weight.nbytes + 4 for weight in model.parameters())
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 9), reason="RMS norm is not fused")
+def test_rms_norms_backward_is_fused_too():
+    model = nn.Sequential(nn.Linear(6, 6), nn.RMSNorm(6))
+
+    report = fw.count(model, torch.ones(5, 6), backward=True, weight_free=True, hardware=H100)
+
+    assert report.op("aten::_fused_rms_norm_backward").calls == 1
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_dropout_and_rms_norm_are_fused(mode):
     model, x = nn.Sequential(nn.RMSNorm(100), nn.Dropout()).bfloat16(), torch.ones(10, 100, dtype=torch.bfloat16)

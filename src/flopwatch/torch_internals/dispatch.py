@@ -245,7 +245,7 @@ class Operator:
 
     def run_with_gradient(self, args: Args, kwargs: Kwargs) -> Any:
         """As on CUDA, where a composite operator has a kernel of its own, and so a backward of its own."""
-        return self.function._op_dk(DispatchKey.AutogradCUDA, *args, **kwargs)
+        return self.function._op_dk(DispatchKey.Autograd, *args, **kwargs)
 
     def registered_formula(self) -> Callable[..., int] | None:
         """The formula given to `torch.utils.flop_counter.register_flop_formula`, if any."""
