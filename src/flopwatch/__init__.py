@@ -13,6 +13,7 @@ from flopwatch.rules.table import rule
 from flopwatch.version import __version__
 
 if TYPE_CHECKING:
+    from flopwatch.advice import Advice, advise
     from flopwatch.counting.count import count
     from flopwatch.counting.counter import Counter, Profiler
     from flopwatch.counting.declare import declare
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from flopwatch.training.monitor import Monitor
 
 __all__ = [
+    "Advice",
     "Call",
     "Cost",
     "Counter",
@@ -43,6 +45,7 @@ __all__ = [
     "UncountedError",
     "UncountedWarning",
     "__version__",
+    "advise",
     "count",
     "count_target",
     "declare",
@@ -62,6 +65,8 @@ __all__ = [
 
 # Imported on first use, so that `import flopwatch` does not import torch.
 _HOMES = {
+    "advise": "advice",
+    "Advice": "advice",
     "count": "counting.count",
     "Counter": "counting.counter",
     "declare": "counting.declare",

@@ -33,8 +33,6 @@ _DOES_ALL_ITS_MACS = re.compile(r"(aten|mkl|mkldnn|onednn|quantized)::.*(mm|line
 _TOO_LARGE_FOR_CACHES = 2**28
 _WIDEST_PATH = 60
 
-_LAYER_NUMBER = re.compile(r"(?<![^._])[0-9]{1,9}(?![^.])")
-
 
 class Limit(NamedTuple):
     """Some rows against a device's limits. Each row meets its own limit, and the rows' times add up."""
@@ -303,7 +301,7 @@ class Roofline:
         groups: dict[object, list[Place]] = defaultdict(list)
         for place in self._places:
             # The children of a bare Sequential are told apart by nothing but their numbers.
-            pattern = _LAYER_NUMBER.sub("*", place.module) if "." in place.module else place.module
+            pattern = paths.pattern_of(place.module) if "." in place.module else place.module
             work = (place.op, place.phase, place.limit.flops, place.limit.bytes)
             groups[pattern, types.get(place.module), work].append(place)
         return sorted(map(_merged, groups.values()), key=self._weight, reverse=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -11,7 +10,7 @@ from typing import Literal
 
 import torch
 
-from flopwatch.report.paths import merged_path
+from flopwatch.report.paths import merged_path, pattern_of
 from flopwatch.report.records import PARTS, HeldTensors, Part
 
 Kind = Literal["parameters", "gradients", "optimizer_state", "activations", "other"]
@@ -19,7 +18,6 @@ Kind = Literal["parameters", "gradients", "optimizer_state", "activations", "oth
 BEFORE_THE_RUN = -1
 
 _GROUPS_OF_A_PART = 8
-_LAYER_NUMBER = re.compile(r"[0-9]+(?=\.|$)")
 
 
 @dataclass(slots=True)
@@ -55,7 +53,7 @@ def largest(blocks: Iterable[Block], final_path: Callable[[str], str]) -> tuple[
     groups: dict[tuple[Part, str, tuple[int, ...], torch.dtype, str], list[tuple[int, str]]] = defaultdict(list)
     for block in blocks:
         path = final_path(block.module)
-        key = (block.part, block.op, block.whole_shape, block.dtype, _LAYER_NUMBER.sub("0", path))
+        key = (block.part, block.op, block.whole_shape, block.dtype, pattern_of(path))
         groups[key].append((block.size, path))
     entries = [
         HeldTensors(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from flopwatch.errors import InputError
 from flopwatch.hardware.roofline import Place, Roofline, peaks_needed
-from flopwatch.render import device_time, memory, summary, units
+from flopwatch.render import advice, device_time, memory, summary, units
 from flopwatch.render.document import Block, Cell, Fact, Section, Table, Text, as_text
 from flopwatch.render.module_tables import leaders, modules
 from flopwatch.render.totals import (
@@ -50,6 +50,7 @@ def report_sections(report: Report, *, depth: int | None = None, top: int | None
         totals(report, tree.totals),
         uncounted(report, top),
         time(report, tree.totals),
+        None if report.device_time else advice.section(report, top),
         roofline(report, top),
         memory.section(report, tree, top),
         modules(report, tree, depth),
@@ -67,6 +68,7 @@ def _opening(report: Report, top: int | None) -> list[Section | None]:
     return [
         Section(summary.title(report), [Text(as_text(overview.title).text, "strong"), *overview.blocks]),
         Section("", [summary.facts(report)]),
+        advice.section(report, top),
         device_time.steps(report, top),
         device_time.idle(report, top),
         device_time.kernels(report, top),

@@ -46,7 +46,7 @@ class Layout:
                 yield []
             yield from self._heading(self._text(section.title))
             for position, block in enumerate(section.blocks):
-                if position and isinstance(block, Table):
+                if position and (isinstance(block, Table) or (isinstance(block, Text) and block.tone == "strong")):
                     yield []
                 yield from self._block(block)
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 _OWN = "(own)"
 _SHOWN_RANGES = 3
 _ELLIPSIS = "..."
+_LAYER_NUMBER = re.compile(r"(?<![^._])[0-9]{1,9}(?![^.])")
+ANY_NUMBER = "\0"
 
 WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 """What torch.compile, checkpoint_wrapper and FSDP call the module that they wrap. Paths leave these out."""
@@ -46,6 +49,11 @@ def owner_named(name: str) -> str | None:
 
 def without_wrappers(path: str) -> str:
     return ".".join(name for name in path.split(".") if name not in WRAPPED)
+
+
+def pattern_of(path: str) -> str:
+    """What like layers share: the path with `ANY_NUMBER` for the 3 of "layers.3.mlp", or of "Block_3"."""
+    return _LAYER_NUMBER.sub(ANY_NUMBER, path)
 
 
 def merged_path(paths: Iterable[str]) -> str:

@@ -112,6 +112,12 @@ class Run:
     """The GPU whose kernels a weight-free run followed. Empty where it followed a CPU."""
     estimated: tuple[str, ...] = ()
     """The operators whose `other_flops` are an estimate. MACs never are."""
+    compiled: tuple[str, ...] = ()
+    """The outermost modules that run as compiled code. Their counts are those of the eager code."""
+    masked_positions: int | None = None
+    """The size of the batch's padding mask. None if it has none that can be read."""
+    padding_tokens: int | None = None
+    """How many of those positions the mask hides."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +130,10 @@ class Timing:
     """The seconds of each timed step. The rows add up to their median."""
     breakdown: Literal["operator", "module", "phase"] = "operator"
     """The finest level that has times of its own."""
+    between_steps: float = 0.0
+    """The seconds of a loop's turn that are in no row. With the rows' they make the whole turn."""
+    data_wait: float | None = None
+    """The seconds of that turn spent waiting for batches. None if that was not watched."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from flopwatch.errors import InputError, UnknownNameError, did_you_mean
 from flopwatch.files import PathLike
 from flopwatch.report import paths
 from flopwatch.report.call import PHASES
-from flopwatch.report.device_time import Collective, DeviceTime
+from flopwatch.report.device_time import LOADING, Collective, DeviceTime
 from flopwatch.report.records import Attention, Hardware, Memory, ModuleRecord, Row, Run, Timing, Verdict
 
 if TYPE_CHECKING:
@@ -110,6 +110,18 @@ class Report:
             return None
         measured = [row.seconds for row in self.rows if row.seconds is not None]
         return sum(measured, 0.0) if measured or self.timing.breakdown == "operator" else None
+
+    @property
+    def data_wait(self) -> float | None:
+        """The seconds spent waiting for batches: by a step, or by a trace's device. None if that is not known."""
+        if self.device_time is not None:
+            return self.device_time.idle_by_cause.get(LOADING, 0.0)
+        return None if self.timing is None else self.timing.data_wait
+
+    @property
+    def padding(self) -> float | None:
+        """The share of the batch's positions that its mask hides. None without a mask."""
+        return (self.run.padding_tokens or 0) / self.run.masked_positions if self.run.masked_positions else None
 
     @property
     def peak_bytes(self) -> int | None:

@@ -1,0 +1,1 @@
+"""One file for each kind of advice. Its function takes a `Step` and yields `Finding`s."""

@@ -1,0 +1,133 @@
+"""Attention that writes its scores to memory: a product, a softmax over its result, and a product with that."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from flopwatch.advice.finding import Finding, modules_at, time_of
+from flopwatch.advice.step import Step, Work
+from flopwatch.hardware.rates import Product
+from flopwatch.render import units
+from flopwatch.report import paths
+
+_SOFTMAX = re.compile(r"aten::_?(safe_|masked_)?softmax|aten::exp2?_?")
+_DROPOUT = re.compile("bernoulli|dropout")
+_FEWEST_KEYS = 16
+_BACKWARD_WORK = 1.25
+"""A fused backward pass finds the scores again: five products where there were four."""
+_KEPT_ON_CPU = 0.5
+"""Of a softmax's time. A CPU's is as much arithmetic as it is memory traffic."""
+
+
+class _Scores(NamedTuple):
+    shape: Product
+    softmax: Work
+    pattern: str
+    """Of the module that holds all three steps."""
+
+
+def unfused_attention(step: Step) -> Iterator[Finding]:
+    by_place: dict[str, list[_Scores]] = defaultdict(list)
+    for scores in _found(step):
+        by_place[scores.pattern].append(scores)
+    for pattern, found in by_place.items():
+        inside = (each for each in step.work if paths.is_within(each.pattern, pattern))
+        work = [each for each in inside if any(_handles(each, scores.shape) for scores in found)]
+        # A CPU has no fused kernel with dropout.
+        if step.is_on_gpu or not any(_DROPOUT.search(each.row.op) for each in work):
+            yield _fused(step, max(found, key=lambda each: each.softmax.seconds), work)
+
+
+def _found(step: Step) -> Iterator[_Scores]:
+    forward = [each for each in step.work if each.row.phase == "forward"]
+    products = [(position, each, each.product) for position, each in enumerate(forward) if each.product]
+    for position, softmax in enumerate(forward):
+        if not _SOFTMAX.fullmatch(softmax.row.op):
+            continue
+        makers = [(each, shape) for at, each, shape in products if at < position and _gives(shape, softmax)]
+        for first, shape in makers[-1:]:
+            # The second product has the first one's row if their shapes are the same.
+            later = ((each, other) for at, each, other in products if at > position or _runs_twice(each, softmax))
+            sizes = (shape.batch * shape.rows, shape.columns)
+            users = (
+                each
+                for each, other in later
+                if sizes == (other.batch * other.rows, other.depth) or other == _turned(shape, other)
+            )
+            if (second := next(users, None)) is not None:
+                shared = set(paths.lineage(first.pattern)) & set(paths.lineage(second.pattern))
+                yield _Scores(shape, softmax, max(shared, key=len))
+
+
+def _gives(shape: Product, softmax: Work) -> bool:
+    """A lone matrix must be square, or a router's or a classifier's would pass. A sink adds a column."""
+    if not softmax.tensors or shape.columns < _FEWEST_KEYS:
+        return False
+    if shape.batch == 1 and shape.rows != shape.columns:
+        return False
+    return softmax.tensors[0].numel in (shape.batch * shape.rows * (shape.columns + sink) for sink in (0, 1))
+
+
+def _runs_twice(product: Work, softmax: Work) -> bool:
+    return product.row.calls >= 2 * softmax.row.calls and product.row.op != "aten::addmm"
+
+
+def _turned(scores: Product, other: Product) -> Product | None:
+    """Some write the values first, and so multiply by the scores from the right."""
+    fits = {other.depth, other.columns} == {scores.rows, scores.columns} and other.batch == scores.batch > 1
+    return other if fits else None
+
+
+def _handles(work: Work, scores: Product) -> bool:
+    if work.row.phase == "optimizer":
+        return False
+    if (shape := work.product) is not None:
+        pairs = ({shape.rows, shape.depth}, {shape.rows, shape.columns}, {shape.depth, shape.columns})
+        return shape.batch == scores.batch and {scores.rows, scores.columns} in pairs
+    sizes = {scores.batch * scores.rows * (scores.columns + sink) for sink in (0, 1)}
+    return not work.row.macs and any(each.numel in sizes and each.ndim > 1 for each in work.tensors)
+
+
+def _fused(step: Step, scores: _Scores, work: list[Work]) -> Finding:
+    saves = {each: _share_saved(step, each) for each in work}
+    shape, fell_back = scores.shape, scores.softmax.row.op == "aten::_safe_softmax"
+    moved = units.size(sum(each.row.bytes for each in work))
+    evidence = (
+        f"{shape.batch:,} x {shape.rows:,} x {shape.columns:,} scores are written to memory and read back. The "
+        f"{sum(each.row.calls for each in work):,} calls on them move {moved}, and take {time_of(step, work)}."
+    )
+    return Finding(
+        kind="unfused-attention",
+        title="Let attention use a fused kernel" if fell_back else "Fuse the attention",
+        evidence=evidence,
+        change=(
+            "with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):"
+            if fell_back
+            else "F.scaled_dot_product_attention(q, k, v, attn_mask=mask)"
+        ),
+        remark=(
+            "scaled_dot_product_attention ran as plain products. Inside this block a GPU runs the fused kernel, or "
+            "says why it cannot. A CPU has none with dropout."
+            if fell_back
+            else 'For a causal mask, pass is_causal=True. In Transformers, set attn_implementation="sdpa"; in '
+            "nn.MultiheadAttention, need_weights=False. For a bias or a cap on the scores, there is flex_attention."
+        ),
+        numerics="It changes rounding only.",
+        basis="The two products stay, and the rest of the work on the scores goes. A causal mask would save more.",
+        modules=modules_at(scores.pattern, [scores.softmax]),
+        op=scores.softmax.row.op,
+        saves=saves,
+    )
+
+
+def _share_saved(step: Step, work: Work) -> float:
+    row = work.row
+    if not row.macs:
+        return 1 - _KEPT_ON_CPU if not step.is_on_gpu and "softmax" in row.op else 1.0
+    if step.model is None or not step.is_on_gpu:
+        return 0.0
+    macs = int(row.macs * (_BACKWARD_WORK if row.phase == "backward" else 1))
+    return step.share_saved(work, step.model.seconds(row._replace(op="attention", macs=macs, bytes=0)))

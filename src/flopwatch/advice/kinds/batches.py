@@ -1,0 +1,63 @@
+"""Time that goes to the batch: waiting for it, and working on its padding."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from flopwatch.advice.finding import Finding
+from flopwatch.advice.step import WAITING, Step
+from flopwatch.render import units
+from flopwatch.report.records import OVERHEAD
+
+_MOST_WORKERS = 16
+
+
+def data_wait(step: Step) -> Iterator[Finding]:
+    if not (wait := min(step.pieces.get(WAITING, 0.0), step.seconds)):
+        return
+    rest = step.seconds - wait
+    needed = int(wait / rest) + 2 if rest else _MOST_WORKERS
+    workers = min(needed, _MOST_WORKERS)
+    left = max(wait / workers - rest, 0.0)
+    whole = "trace" if step.report.device_time else "step"
+    yield Finding(
+        kind="data-wait",
+        title="Load batches ahead of the step",
+        evidence=f"Waiting for batches takes {units.seconds(wait)}, {units.share(wait, step.seconds)} of the {whole}.",
+        change=f"DataLoader(dataset, ..., num_workers={workers}{', pin_memory=True' * step.is_on_gpu})",
+        remark="If it has workers already, it needs more of them, or cheaper samples: decode and tokenize beforehand.",
+        basis=(
+            f"{workers} workers are taken to load side by side, each with a core of its own, during the other "
+            f"{units.seconds(rest)}."
+        ),
+        saves={WAITING: 1 - left / wait},
+    )
+
+
+def padding(step: Step) -> Iterator[Finding]:
+    run = step.report.run
+    if not (share := step.report.padding):
+        return
+    saves = {}
+    for each in step.work:
+        row = each.row
+        if row.phase == "optimizer" or row.op == OVERHEAD:
+            continue
+        saves[each] = share
+        if step.model is not None and step.is_on_gpu:  # A layer's weights are read whatever the tokens.
+            moved = row.bytes if each.product and each.product.batch == 1 else int(row.bytes * (1 - share))
+            fewer = row._replace(macs=int(row.macs * (1 - share)), bytes=moved)
+            saves[each] = 1 - step.modelled(each, fewer) / (step.modelled(each) or 1.0) if each.seconds else 0.0
+    yield Finding(
+        kind="padding",
+        title="Pack the samples, or batch them by length",
+        evidence=(
+            f"The mask hides {run.padding_tokens:,} of the batch's {run.masked_positions:,} positions, "
+            f"{units.share(share, 1)}, and they cost as much as the others."
+        ),
+        change="collate_fn=transformers.DataCollatorWithFlattening()",
+        remark='Or put samples of like length in a batch, and pad only to its longest: padding="longest".',
+        numerics="Packing needs attention that keeps samples apart, and sorting changes their order.",
+        basis="Forward and backward are taken to shrink with the tokens. This is one batch, and others may differ.",
+        saves=saves,
+    )

@@ -1,0 +1,92 @@
+"""Runs of memory-bound operators in eager code, which a compiler would make into one kernel each."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+
+from flopwatch.advice.finding import Finding, name_of, place_of, short_name, time_of
+from flopwatch.advice.step import Step, Work
+from flopwatch.render import units
+
+_NOT_FUSED = re.compile("embedding|sort|topk|scatter|index_(put|add)|pool|unique|fft|linalg|_foreach|_fused_[as]|cum")
+_SHORTEST = 3
+_NAMED = 6
+_PASSES = {"forward": 1.5, "recompute": 1.5, "backward": 2.0}
+"""A fused run's traffic, in that of its largest operator: it has more inputs, and saves or reads more for backward."""
+
+
+def fusible_chains(step: Step) -> Iterator[Finding]:
+    runs = list(_runs(step))
+    forward = [(run, repeats) for run, repeats in runs if run[0].row.phase == "forward"]
+    patterns = {each.pattern for run, _ in forward for each in run}
+    saves: dict[Work, float] = {}
+    for run, repeats in runs:
+        if patterns.intersection(each.pattern for each in run):
+            largest = max(each.row.bytes / each.row.calls for each in run)
+            share = 1 - _PASSES[run[0].row.phase] * largest * repeats / sum(each.row.bytes for each in run)
+            saves.update(dict.fromkeys(run if share > 0 else (), share))
+    if not any(each.row.phase == "forward" for each in saves):
+        return
+    gains = {each: each.seconds * share for each, share in saves.items()}
+    worst = max((run for run, _ in forward), key=lambda run: sum(gains.get(each, 0.0) for each in run))
+    names = list(dict.fromkeys(map(short_name, worst)))
+    listed = ", ".join(names[:_NAMED]) + (" and more" if names[_NAMED:] else "")
+    where = place_of({each: each.seconds for each in worst})
+    yield Finding(
+        kind="fusible-chain",
+        title="Compile the runs of small operators",
+        evidence=(
+            f"{sum(each.row.calls for each in saves):,} memory-bound calls stand in runs. They move "
+            f"{units.size(sum(each.row.bytes for each in saves))}, and take {time_of(step, saves)}. The costliest run"
+            f"{f', in {name_of(where)},' if any(where) else ''} is {listed}."
+        ),
+        change="model = torch.compile(model)",
+        remark="Compiling only that module works too, as may one of torch's own, such as F.gelu or F.rms_norm.",
+        numerics="It changes rounding only.",
+        basis="A fused run is taken to move 1.5 times what its largest operator does, and in backward twice.",
+        modules=place_of(gains),
+        op=max(worst, key=lambda each: each.seconds).row.op,
+        saves=saves,
+    )
+
+
+def _runs(step: Step) -> Iterator[tuple[list[Work], int]]:
+    """Each with how often it ran. Calls of one row are apart if a product of the same module ran as often."""
+    kernels = [each for each in step.work if each.runs_a_kernel and each.row.phase != "optimizer"]
+    entered = {module.path: module.calls for module in step.report.modules}
+    breaks: dict[tuple[str, str], int] = {}
+    for each in kernels:
+        if each.row.macs:
+            key = (each.pattern, each.row.phase)
+            breaks[key] = max(breaks.get(key, 0), each.row.calls)
+
+    def repeats_of(each: Work) -> int:
+        calls = sum(entered.get(row.module) or 1 for row in each.rows)
+        return min(each.row.calls, max(calls, breaks.get((each.pattern, each.row.phase), 0)))
+
+    for (can_fuse, _), group in groupby(kernels, lambda each: (_can_fuse(step, each), each.row.phase)):
+        run = [each for each in group if can_fuse and not _casts_a_weight(each)]
+        if run:
+            widest = max(map(_elements, run))
+            large = [each for each in run if 2 * _elements(each) >= widest]
+            repeats = max(map(repeats_of, large))
+            is_varied = len({each.row.op for each in large}) > 1  # Else it may be a loop over a list of tensors.
+            if is_varied and sum(each.row.calls for each in large) >= _SHORTEST * repeats:
+                yield run, repeats
+
+
+def _can_fuse(step: Step, work: Work) -> bool:
+    row = work.row
+    is_plain = row.op.startswith("aten::") and not row.macs and not row.uncounted and not row.is_transfer
+    return is_plain and not work.reads_a_value and not _NOT_FUSED.search(row.op) and not step.is_compiled(work)
+
+
+def _casts_a_weight(work: Work) -> bool:
+    """Autocast casts a layer's weight, bias and input one after the other, and none feeds the next."""
+    return work.row.op == "aten::_to_copy" and bool(work.tensors) and work.tensors[0].ndim < 3
+
+
+def _elements(work: Work) -> int:
+    return max((each.stored_numel for each in work.tensors), default=0)
