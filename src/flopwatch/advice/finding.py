@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from flopwatch.advice.step import Step, Work
+from flopwatch.advice.step import Step
+from flopwatch.advice.work import Work
 from flopwatch.render import units
 from flopwatch.report import paths
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 
 from flopwatch.advice.finding import Finding, Kind
@@ -22,15 +22,17 @@ from flopwatch.hardware.lookup import resolve
 from flopwatch.hardware.roofline import peaks_needed
 from flopwatch.render import units
 from flopwatch.report import paths
-from flopwatch.report.records import Hardware
+from flopwatch.report.records import Hardware, Memory
 from flopwatch.report.report import Report
 
 LEAST_SHARE = 0.02
 """Of the step as the earlier advice leaves it. A change must also gain half as much of the step as it is."""
 _LEAST_SHARE_OF_A_PEAK_THAT_FITS = 1 / 3
-_LEAST_SHARE_OF_THE_DEVICE = 1 / 4
-"""Memory is bought with time. Where a step fits, only a large saving of a large peak is worth a word."""
+"""Memory is bought with time. Where a step fits, only a large saving is worth a word."""
+_LEAST_SHARE_OF_A_SMALL_PEAK = 1 / 2
+"""On a GPU with room for twice the peak. Checkpointing, which slows the step, is then not named at all."""
 
+_MemoryKind = Callable[[Step, Memory], Iterator[Finding]]
 _FOR_TIME = (
     data_wait,
     exposed_communication,
@@ -43,7 +45,6 @@ _FOR_TIME = (
     fusible_chains,
     padding,
 )
-_FOR_MEMORY = (logits_memory, activation_memory)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,9 +104,10 @@ def advice_for(step: Step) -> list[Advice]:
     peak, room = step.report.peak_bytes, step.room
     is_short = peak is not None and room is not None and room.verdict(peak) != "fits"
     for_time = list(_by_time(step))
-    if peak is not None and room is not None and peak < _LEAST_SHARE_OF_THE_DEVICE * room.fits_up_to:
-        return for_time
-    for_memory = list(_by_memory(step, LEAST_SHARE if is_short else _LEAST_SHARE_OF_A_PEAK_THAT_FITS))
+    if step.is_on_gpu and peak is not None and room is not None and 2 * peak <= room.fits_up_to:
+        return [*for_time, *_by_memory(step, [logits_memory], _LEAST_SHARE_OF_A_SMALL_PEAK)]
+    least = LEAST_SHARE if is_short else _LEAST_SHARE_OF_A_PEAK_THAT_FITS
+    for_memory = list(_by_memory(step, [logits_memory, activation_memory], least))
     return for_memory + for_time if is_short else for_time + for_memory
 
 
@@ -132,11 +134,11 @@ def _by_time(step: Step) -> Iterator[Advice]:
         yield _advice(finding, words, saves_seconds=seconds)
 
 
-def _by_memory(step: Step, least_share: float) -> Iterator[Advice]:
+def _by_memory(step: Step, kinds: list[_MemoryKind], least_share: float) -> Iterator[Advice]:
     """What is freed at the peak lowers it only down to the next highest moment."""
-    if (memory := step.report.memory) is None or not memory.curve_by_part or not step.trains:
+    if (memory := step.report.memory) is None or not memory.curve or not memory.curve_by_part or not step.trains:
         return
-    found = [finding for kind in _FOR_MEMORY for finding in kind(step, memory)]
+    found = [finding for kind in kinds for finding in kind(step, memory)]
     levels = [level for _, level in memory.curve]
 
     def lowered(finding: Finding) -> list[int]:

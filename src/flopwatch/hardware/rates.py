@@ -64,14 +64,13 @@ def product_of(row: Row) -> Product | None:
 class KernelModel:
     """A device that this machine measured is taken at its peaks, since those were reached."""
 
-    def __init__(self, hardware: Hardware, run: Run) -> None:
+    def __init__(self, hardware: Hardware, run: Run, may_be_gpu: bool = True) -> None:
         self.hardware, self._run = hardware, run
-        self.gpu = gpu_of(hardware)
+        self.gpu = gpu_of(hardware) if may_be_gpu else None
         known, is_rated = rates(), hardware.origin != "measured"
         on_rocm = self.gpu is not None and self.gpu.is_rocm
         self.matmul_share = (known.matmul_share_on_rocm if on_rocm else known.matmul_share) if is_rated else 1.0
         self.bandwidth_share = known.bandwidth_share if is_rated else 1.0
-        self.launch_seconds = 0.0 if self.gpu is None else known.launch_seconds
         self._kernel_seconds = 0.0 if self.gpu is None else known.kernel_seconds
 
     def seconds(self, row: Row, is_aligned: bool = True) -> float:

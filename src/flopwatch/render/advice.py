@@ -7,7 +7,7 @@ from typing import NamedTuple
 from flopwatch.advice.ranking import LEAST_SHARE, Advice, advice_for
 from flopwatch.advice.step import Step
 from flopwatch.render import summary, units
-from flopwatch.render.document import Block, Fact, Section, Text
+from flopwatch.render.document import Block, Code, Fact, Section, Text
 from flopwatch.render.totals import shown_path
 from flopwatch.report.report import Report
 
@@ -25,8 +25,11 @@ def advised(report: Report) -> Advised | None:
     """None for a report with neither times nor a device."""
     if not report.rows or (report.timing is None and report.hardware is None):
         return None
-    step = Step(report, report.hardware)
-    advice = advice_for(step)
+    try:
+        step = Step(report, report.hardware)
+        advice = advice_for(step)
+    except Exception as error:  # The counts and times are worth having without it.
+        return Advised([], f"No advice could be worked out, which is a fault in flopwatch: {error!r:.200}")
     whole = "the trace's" if report.device_time else "the step's"
     if step.is_measured or report.hardware is None:
         against = f"{whole} measured {units.seconds(step.seconds)}"
@@ -35,9 +38,18 @@ def advised(report: Report) -> Advised | None:
             f"{units.seconds(step.seconds)}, an estimate of this step on {report.hardware.name} from published rates"
         )
     gap = " Uncounted operators get no advice." if report.uncounted else ""
+    left = step.seconds - sum(each.saves_seconds for each in advice)
+    if not step.is_measured and left < (host := _launches_left(step, advice)):
+        gap = f" Below the {units.seconds(host)} that its launches take, it needs CUDA graphs too.{gap}"
     if not advice:
         return Advised([], f"No known change would gain {LEAST_SHARE:.0%} of {against}.{gap}")
     return Advised(advice, f"Gains are estimates, and each adds to those above it. Shares are of {against}.{gap}")
+
+
+def _launches_left(step: Step, advice: list[Advice]) -> float:
+    """Faster kernels gain nothing once the host is the slower of the two."""
+    changes_launches = any(each.kind in ("launch-bound", "fusible-chain", "optimizer-loop") for each in advice)
+    return step.host_seconds if advice and not changes_launches else 0.0
 
 
 def details(report: Report, advice: Advice) -> list[Fact]:
@@ -46,7 +58,7 @@ def details(report: Report, advice: Advice) -> list[Fact]:
         Fact("Saves", advice.gain),
         Fact("Where", f"{place} x{len(advice.modules)}" if advice.modules[1:] else place if advice.module else ""),
         Fact("Seen", advice.evidence),
-        Fact("Change", advice.change),
+        Fact("Change", Code(advice.change)),
         Fact("", advice.remark),
         Fact("Note", advice.numerics),
         Fact("Basis", advice.basis),

@@ -31,6 +31,9 @@ PARTS: tuple[Part, ...] = get_args(Part)
 OVERHEAD = "(overhead)"
 """The `op` of rows that hold a module's time between operators: Python, dispatch, an idle device."""
 
+TOLIST_READ, NUMPY_READ = "Tensor.tolist", "Tensor.numpy"
+"""The `op` of rows for these methods, which read values with no operator."""
+
 HOST_COPY = "host_copy"
 """The fact of a call whose kernels only copied between host and device."""
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 from flopwatch.advice.finding import Finding, place_of, time_of
-from flopwatch.advice.step import Step, Work
+from flopwatch.advice.step import Step
+from flopwatch.advice.work import Work
 from flopwatch.hardware.rates import KernelModel, rates
 
 _LEAST_WIDTH = 64
@@ -17,24 +17,34 @@ _LEAST_WIDTH = 64
 def unaligned_shapes(step: Step) -> Iterator[Finding]:
     if (model := step.model) is None or model.gpu is None:
         return
-    by_width: dict[int, list[Work]] = defaultdict(list)
-    for each in step.work:
-        if (width := max(each.odd_widths, default=0)) >= _LEAST_WIDTH:
-            by_width[width].append(each)
-    for width, work in by_width.items():
-        if any(width % model.alignment(each.row) for each in work):
-            yield _padded(step, model, width, work, "")
+    for widths, work in _sharing_widths(step.work):
+        if any(width % model.alignment(each.row) for each in work for width in each.odd_widths):
+            yield _padded(step, model, widths, work, "")
         elif "float16" in model.hardware.peak_flops and all(each.row.dtype == "float32" for each in work):
-            yield replace(_padded(step, model, width, work, "float16"), after="matmul-precision")
+            yield replace(_padded(step, model, widths, work, "float16"), after="matmul-precision")
 
 
-def _padded(step: Step, model: KernelModel, width: int, work: list[Work], dtype: str) -> Finding:
+def _sharing_widths(work: list[Work]) -> list[tuple[set[int], list[Work]]]:
+    """A product with two odd widths gains only if both are padded, so they make one change."""
+    groups: list[tuple[set[int], list[Work]]] = []
+    for each in work:
+        if max(each.odd_widths, default=0) >= _LEAST_WIDTH:
+            met = [group for group in groups if group[0] & each.odd_widths]
+            groups = [group for group in groups if not group[0] & each.odd_widths]
+            members = [other for _, others in met for other in others]
+            groups.append((each.odd_widths.union(*(widths for widths, _ in met)), [*members, each]))
+    return groups
+
+
+def _padded(step: Step, model: KernelModel, widths: set[int], work: list[Work], dtype: str) -> Finding:
     """With a `dtype`, the gain once the products run in that."""
     saves = {}
     for each in work:
         row = each.row._replace(dtype=dtype or each.row.dtype)
         aligned = model.seconds(row)
         saves[each] = 1 - aligned / (step.modelled(each, row) or 1.0) if dtype else step.share_saved(each, aligned)
+    width, *others = sorted(widths, key=lambda width: (width < _LEAST_WIDTH, width))
+    also = f" The same goes for {', '.join(f'{other:,}' for other in others)}." if others else ""
     unit = 64 if width >= 16 * 64 else 8
     padded = -(-width // unit) * unit
     heaviest = max(work, key=lambda each: each.seconds)
@@ -44,7 +54,7 @@ def _padded(step: Step, model: KernelModel, width: int, work: list[Work], dtype:
         title=f"Pad the size {width:,} to {padded:,}",
         evidence=(
             f"{width:,} is no multiple of 8, which keeps products from the fastest 16-bit kernels. Those that have it, "
-            f"such as {heaviest.row.inputs}, take {time_of(step, work)}."
+            f"such as {heaviest.row.inputs}, take {time_of(step, work)}.{also}"
         ),
         change=f"F.pad(x, (0, 0, 0, {padded - width}))" if is_length else f"size = -(-size // {unit}) * {unit}",
         remark=(

@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from flopwatch.advice.finding import Finding, modules_at, time_of
-from flopwatch.advice.step import Step, Work
+from flopwatch.advice.step import Step
+from flopwatch.advice.work import Work
 from flopwatch.hardware.rates import Product
 from flopwatch.render import units
 from flopwatch.report import paths
 
 _SOFTMAX = re.compile(r"aten::_?(safe_|masked_)?softmax|aten::exp2?_?")
 _DROPOUT = re.compile("bernoulli|dropout")
-_FEWEST_KEYS = 16
+_FEWEST_KEYS = 8
 _BACKWARD_WORK = 1.25
 """A fused backward pass finds the scores again: five products where there were four."""
 _KEPT_ON_CPU = 0.5
@@ -43,7 +44,9 @@ def unfused_attention(step: Step) -> Iterator[Finding]:
 
 def _found(step: Step) -> Iterator[_Scores]:
     forward = [each for each in step.work if each.row.phase == "forward"]
-    products = [(position, each, each.product) for position, each in enumerate(forward) if each.product]
+    layers = {module.path for module in step.report.modules if module.type == "Linear"}
+    products = [(at, each, each.product) for at, each in enumerate(forward) if each.product]
+    products = [(at, each, shape) for at, each, shape in products if each.row.module not in layers]
     for position, softmax in enumerate(forward):
         if not _SOFTMAX.fullmatch(softmax.row.op):
             continue
@@ -82,13 +85,16 @@ def _turned(scores: Product, other: Product) -> Product | None:
 
 
 def _handles(work: Work, scores: Product) -> bool:
-    if work.row.phase == "optimizer":
+    if work.is_update:
         return False
     if (shape := work.product) is not None:
         pairs = ({shape.rows, shape.depth}, {shape.rows, shape.columns}, {shape.depth, shape.columns})
         return shape.batch == scores.batch and {scores.rows, scores.columns} in pairs
     sizes = {scores.batch * scores.rows * (scores.columns + sink) for sink in (0, 1)}
-    return not work.row.macs and any(each.numel in sizes and each.ndim > 1 for each in work.tensors)
+    # A wide layer's activations can be as many as the scores.
+    sides = {scores.rows, scores.columns, scores.columns + 1}
+    squares = (each for each in work.tensors if each.ndim > 1 and each.numel in sizes)
+    return not work.row.macs and any(each.shape[-1] in sides or sides.issuperset(each.shape[-3:-1]) for each in squares)
 
 
 def _fused(step: Step, scores: _Scores, work: list[Work]) -> Finding:

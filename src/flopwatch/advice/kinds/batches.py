@@ -41,7 +41,7 @@ def padding(step: Step) -> Iterator[Finding]:
     saves = {}
     for each in step.work:
         row = each.row
-        if row.phase == "optimizer" or row.op == OVERHEAD:
+        if each.is_update or row.op == OVERHEAD:
             continue
         saves[each] = share
         if step.model is not None and step.is_on_gpu:  # A layer's weights are read whatever the tokens.

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from itertools import groupby
 
 from flopwatch.advice.finding import Finding, name_of, place_of, short_name, time_of
-from flopwatch.advice.step import Step, Work
+from flopwatch.advice.step import Step
+from flopwatch.advice.work import Work
 from flopwatch.render import units
+from flopwatch.report import paths
 
 _NOT_FUSED = re.compile("embedding|sort|topk|scatter|index_(put|add)|pool|unique|fft|linalg|_foreach|_fused_[as]|cum")
+_COPIES = ("aten::_to_copy", "aten::clone", "aten::copy_")
+"""Autocast and autograd add these to any model. They fuse, and do not make a run."""
 _SHORTEST = 3
 _NAMED = 6
 _PASSES = {"forward": 1.5, "recompute": 1.5, "backward": 2.0}
@@ -54,27 +57,44 @@ def fusible_chains(step: Step) -> Iterator[Finding]:
 
 def _runs(step: Step) -> Iterator[tuple[list[Work], int]]:
     """Each with how often it ran. Calls of one row are apart if a product of the same module ran as often."""
-    kernels = [each for each in step.work if each.runs_a_kernel and each.row.phase != "optimizer"]
+    kernels = [each for each in step.work if each.runs_a_kernel and not each.is_update]
     entered = {module.path: module.calls for module in step.report.modules}
     breaks: dict[tuple[str, str], int] = {}
     for each in kernels:
         if each.row.macs:
             key = (each.pattern, each.row.phase)
             breaks[key] = max(breaks.get(key, 0), each.row.calls)
+    # A block's residual sums are one row too, and the products of its submodules stand between them.
+    blocks = {outer for pattern, _ in breaks for outer in paths.lineage(pattern)[1:]}
 
     def repeats_of(each: Work) -> int:
         calls = sum(entered.get(row.module) or 1 for row in each.rows)
         return min(each.row.calls, max(calls, breaks.get((each.pattern, each.row.phase), 0)))
 
-    for (can_fuse, _), group in groupby(kernels, lambda each: (_can_fuse(step, each), each.row.phase)):
-        run = [each for each in group if can_fuse and not _casts_a_weight(each)]
-        if run:
-            widest = max(map(_elements, run))
-            large = [each for each in run if 2 * _elements(each) >= widest]
-            repeats = max(map(repeats_of, large))
-            is_varied = len({each.row.op for each in large}) > 1  # Else it may be a loop over a list of tensors.
-            if is_varied and sum(each.row.calls for each in large) >= _SHORTEST * repeats:
-                yield run, repeats
+    for run in _neighbours(step, kernels):
+        widest = max(map(_elements, run))
+        large = [each for each in run if 2 * _elements(each) >= widest]
+        repeats = max(map(repeats_of, large))
+        computing = [each for each in large if each.row.op not in _COPIES]
+        length = sum(1 if each.pattern in blocks and _is_sum(each) else each.row.calls / repeats for each in computing)
+        is_varied = len({each.row.op for each in computing}) > 1  # Else it may be a loop over a list of tensors.
+        if is_varied and length >= _SHORTEST:
+            yield run, repeats
+
+
+def _neighbours(step: Step, kernels: list[Work]) -> list[list[Work]]:
+    runs: list[list[Work]] = [[]]
+    for each in kernels:
+        can_fuse = _can_fuse(step, each)
+        if runs[-1] and (not can_fuse or each.follows_a_product or each.row.phase != runs[-1][0].row.phase):
+            runs.append([])
+        if can_fuse and not _casts_a_weight(each):
+            runs[-1].append(each)
+    return [run for run in runs if run]
+
+
+def _is_sum(work: Work) -> bool:
+    return work.row.op in ("aten::add", "aten::add_") and sum(each.ndim > 1 for each in work.tensors[:2]) == 2
 
 
 def _can_fuse(step: Step, work: Work) -> bool:

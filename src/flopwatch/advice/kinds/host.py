@@ -4,23 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from flopwatch.advice.finding import Finding, place_of, short_name, time_in
+from flopwatch.advice.finding import Finding, name_of, place_of, short_name, time_in
 from flopwatch.advice.step import LAUNCHING, READING, Step
+from flopwatch.advice.work import ITEM, Work
 from flopwatch.hardware.rates import rates
 from flopwatch.render import units
+from flopwatch.report.records import NUMPY_READ, TOLIST_READ
 
 _GAP_IN_A_GRAPH = 1e-6
 """Seconds between two kernels of a replayed graph."""
-_CURES = {
-    "aten::_local_scalar_dense": (
-        "total += value.detach()",
-        "Call .item() once, after many steps. float(), int() and `if tensor:` read a value too; to choose between "
-        "results, use torch.where.",
-    ),
-    "aten::equal": ("torch.where((a == b).all(), x, y)", "Or check once, outside the step."),
-}
+_READS_AT_THE_END = 4
+"""A step may end by reading its loss and a few more figures."""
+_FOR_FIGURES = (
+    "total += value.detach()",
+    "Read it once, after many steps. .item(), float(), .tolist(), .cpu() and print() all wait for the device.",
+)
+_FOR_CONDITIONS = (
+    "x = torch.where(condition, a, b)",
+    "`if tensor:` reads a value. Or check once, outside the step. Transformers reads its attention_mask: pass none if "
+    "nothing is padded.",
+)
 _FOR_SIZES = (
-    "torch.where(mask, x, 0)",
+    "x = torch.where(mask, x, 0)",
     "The size of x[mask], nonzero() or unique() depends on values, so the host has to wait for it.",
 )
 
@@ -34,6 +39,8 @@ def launch_bound(step: Step) -> Iterator[Finding]:
     busy = device.compute if device else sum(each.seconds for each in kernels)
     if not launches or idle <= launches * _GAP_IN_A_GRAPH:
         return
+    reads = {each: 1.0 for each in step.work if each.reads_a_value and each.row.module}
+    split = f" Reading values, as {name_of(place_of(reads))} does, splits the graph." if reads else ""
     each_launch = f"A launch is taken to cost the host {units.seconds(rates().launch_seconds)}. "
     yield Finding(
         kind="launch-bound",
@@ -43,7 +50,7 @@ def launch_bound(step: Step) -> Iterator[Finding]:
             f"{units.seconds(busy / launches)} each, on average."
         ),
         change='model = torch.compile(model, mode="reduce-overhead")',
-        remark="That replays the kernels as a CUDA graph, which needs steady shapes. A larger batch helps too.",
+        remark=f"That replays the kernels as a CUDA graph, which needs steady shapes.{split} A larger batch helps too.",
         numerics="It changes rounding only.",
         basis=(
             f"{'' if step.is_measured else each_launch}A graph is taken to leave {units.seconds(_GAP_IN_A_GRAPH)} "
@@ -58,8 +65,7 @@ def host_syncs(step: Step) -> Iterator[Finding]:
     if not reads or not (idle := step.pieces.get(READING, 0.0)) or _only_at_the_end(step):
         return
     commonest = max(reads, key=lambda each: each.row.calls)
-    change, remark = _CURES.get(commonest.row.op, _FOR_SIZES)
-    name = ".item()" if commonest.row.op == "aten::_local_scalar_dense" else short_name(commonest)
+    name, (change, remark) = _named(commonest)
     yield Finding(
         kind="host-sync",
         title="Keep values on the device",
@@ -81,10 +87,27 @@ def host_syncs(step: Step) -> Iterator[Finding]:
     )
 
 
+def _named(read: Work) -> tuple[str, tuple[str, str]]:
+    """How a user would have written it, and its cure."""
+    op = read.row.op
+    if op == ITEM:
+        return ("`if tensor:`", _FOR_CONDITIONS) if read.row.dtype == "bool" else (".item()", _FOR_FIGURES)
+    if op in (TOLIST_READ, NUMPY_READ):
+        return f"{op.removeprefix('Tensor')}()", _FOR_FIGURES
+    if "copy" in op.lower() or read.row.is_transfer:
+        return ".cpu()", _FOR_FIGURES
+    if op == "aten::equal":
+        return "torch.equal", _FOR_CONDITIONS
+    return "x[mask]" if op == "aten::index" else short_name(read), _FOR_SIZES
+
+
 def _only_at_the_end(step: Step) -> bool:
     """Reading the loss or the result once all is done holds nothing up."""
+    report = step.report
     first = next(position for position, each in enumerate(step.work) if each.reads_a_value)
-    is_repeated = step.work[first].row.calls > max(
-        len(step.report.device_time.steps) if step.report.device_time else 0, 1
-    )
-    return not is_repeated and not any(each.row.macs or each.row.phase == "optimizer" for each in step.work[first:])
+    steps = max(len(report.device_time.steps) if report.device_time else 0, 1)
+    rest = step.work[first:]
+    if sum(each.row.calls for each in rest if each.reads_a_value) > _READS_AT_THE_END * steps:
+        return False
+    in_modules = any(each.reads_a_value and each.row.module and each.row.calls > steps for each in rest)
+    return not in_modules and not any(each.row.macs or each.row.phase == "optimizer" for each in rest)

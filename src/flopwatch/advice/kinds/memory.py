@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from flopwatch.advice.finding import Finding, modules_at
-from flopwatch.advice.step import Step, Work
+from flopwatch.advice.step import Step
+from flopwatch.advice.work import Work
 from flopwatch.render import units
 from flopwatch.report import paths
 from flopwatch.report.records import Memory

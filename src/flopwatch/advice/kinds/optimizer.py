@@ -1,38 +1,48 @@
-"""An optimizer that updates one weight at a time, with several operators for each."""
+"""An update of one weight at a time, with several operators for each: by an optimizer, or by a loop of the user's."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from flopwatch.advice.finding import Finding, time_in
 from flopwatch.advice.step import LAUNCHING_UPDATES, Step
+from flopwatch.advice.work import Work
 from flopwatch.render import units
 from flopwatch.report.records import OVERHEAD
 
-_FUSED_PASSES = {"aten::lerp_": 7, "aten::addcdiv_": 5}
-"""By an operator that shows which state there is: how often a fused update reads or writes a weight's worth."""
+_SUMS = ("aten::add", "aten::add_", "aten::sub", "aten::sub_", "aten::lerp_", "aten::addcdiv_", "aten::addcmul_")
+_ROOTS = ("aten::sqrt", "aten::sqrt_", "aten::rsqrt", "aten::rsqrt_")
 _FEWEST_WEIGHTS = 2
 
 
+class _Rule(NamedTuple):
+    name: str
+    """Of the optimizer in torch.optim that can fuse it. Empty if none is known to."""
+    weights: int
+    fused_bytes: int
+
+
 def optimizer_loop(step: Step) -> Iterator[Finding]:
-    updates = [each for each in step.work if each.row.phase == "optimizer"]
-    single = [each for each in updates if each.row.bytes and _is_single(each.row.op) and not each.row.is_transfer]
-    writes = [each for each in single if each.row.op in ("aten::addcdiv_", "aten::add_") and len(each.tensors) > 1]
-    writes = [each for each in writes if each.tensors[0].numel > 1 and each.tensors[1].shape == each.tensors[0].shape]
-    last_op = "aten::addcdiv_" if any(each.row.op == "aten::addcdiv_" for each in writes) else "aten::add_"
-    writes = [each for each in writes if each.row.op == last_op]
-    if sum(each.row.calls for each in writes) < _FEWEST_WEIGHTS or any(each.row.macs for each in updates):
+    updates = [each for each in step.work if each.is_update and not step.is_compiled(each)]
+    single = [each for each in updates if each.row.bytes and _is_single(each) and not each.row.is_transfer]
+    rule = _rule_of(single)
+    if rule.weights < _FEWEST_WEIGHTS or any(each.row.macs for each in updates):
         return
 
-    ops, moved = {each.row.op for each in single}, sum(each.row.bytes for each in single)
-    weights = sum(each.tensors[0].nbytes * each.row.calls for each in writes)
-    # Each of SGD's sums reads two tensors and writes one, fused or not.
-    passes = next((passes for op, passes in _FUSED_PASSES.items() if op in ops), 3)
-    saves: dict[Hashable, float] = dict.fromkeys(single, max(1 - passes * weights / moved, 0.0))
+    moved = sum(each.row.bytes for each in single)
+    saves: dict[Hashable, float] = dict.fromkeys(single, max(1 - rule.fused_bytes / moved, 0.0))
+    if step.is_on_gpu:  # A kernel of a small weight takes its time whatever it moves.
+        saves = {each: _share_on_gpu(step, each, rule.fused_bytes / moved) for each in single}
     saves.update(dict.fromkeys([LAUNCHING_UPDATES, *(each for each in updates if each.row.op == OVERHEAD)], 1.0))
     seconds = sum(each.seconds for each in updates) + step.pieces.get(LAUNCHING_UPDATES, 0.0)
-    name = "AdamW" if "aten::lerp_" in ops else "SGD" if last_op == "aten::add_" else "Adagrad"
-    ran_on_cpu = step.is_on_gpu and not step.is_measured and not step.report.run.dispatched_as
+    is_by_hand = all(each.row.phase != "optimizer" for each in single)
+    remark = "Adam, AdamW and SGD take fused=True. Most others take foreach=True, which saves only the launches."
+    if is_by_hand:
+        remark = "Or call torch's own _foreach_ functions on the lists of weights, which saves only the launches."
+    elif step.is_on_gpu and not step.is_measured and not step.report.run.dispatched_as:
+        remark += " This step was counted as a CPU runs it; on a GPU, foreach is torch's default."
+    compiled = "update = torch.compile(update)" if is_by_hand else "optimizer.step = torch.compile(optimizer.step)"
     yield Finding(
         kind="optimizer-loop",
         title="Fuse the optimizer's update",
@@ -40,17 +50,50 @@ def optimizer_loop(step: Step) -> Iterator[Finding]:
             f"It goes through the weights one at a time, in {sum(each.row.calls for each in single):,} calls that move "
             f"{units.size(moved)}, and takes {time_in(step, seconds)}."
         ),
-        change=f"torch.optim.{name}(model.parameters(), fused=True)",
-        remark=(
-            "Adam, AdamW, SGD and Adagrad take fused=True, and most others foreach=True."
-            + (" This step was counted as a CPU runs it; on a GPU, foreach is torch's default." if ran_on_cpu else "")
-        ),
+        change=f"torch.optim.{rule.name}(model.parameters(), ..., fused=True)" if rule.name else compiled,
+        remark=remark,
         numerics="It changes rounding only.",
-        basis=f"A fused update moves {units.size(passes * weights)}: each weight, gradient and state once each way.",
+        basis=f"A fused update moves {units.size(rule.fused_bytes)}: each weight, gradient and state once each way.",
         op=max(single, key=lambda each: each.seconds).row.op,
         saves=saves,
     )
 
 
-def _is_single(op: str) -> bool:
-    return op.startswith("aten::") and not op.startswith(("aten::_foreach_", "aten::_fused_"))
+def _rule_of(single: list[Work]) -> _Rule:
+    """A root shows a second moment, and is taken once for each weight. A plain sum beside it shows a first one."""
+    on_weights = [each for each in single if each.tensors and each.tensors[0].numel > 1]
+    sums = [each for each in on_weights if each.row.op in _SUMS and _has_two_alike(each)]
+    roots = [each for each in on_weights if each.row.op in _ROOTS]
+    ops = {each.row.op for each in on_weights}
+    if not sums or not roots:  # Each of SGD's sums reads two tensors and writes one, fused or not.
+        is_sgd = ops <= {"aten::add", "aten::add_", "aten::sub", "aten::sub_", "aten::mul", "aten::mul_", "aten::clone"}
+        return _Rule("SGD" * is_sgd, _calls(sums), 3 * _bytes(sums))
+    has_momentum = any("addc" not in each.row.op for each in sums)
+    decays = _calls([each for each in on_weights if each.row.op == "aten::mul_"]) > _calls(roots)
+    is_adam = "aten::lerp_" in ops and _calls([each for each in sums if "addcdiv" in each.row.op]) == _calls(roots)
+    return _Rule(("Adam" + "W" * decays) * is_adam, _calls(roots), (7 if has_momentum else 5) * _bytes(roots))
+
+
+def _share_on_gpu(step: Step, work: Work, kept: float) -> float:
+    if step.model is None:
+        return max(1 - kept, 0.0)
+    return step.share_saved(work, step.modelled(work, work.row._replace(calls=0, bytes=int(kept * work.row.bytes))))
+
+
+def _has_two_alike(work: Work) -> bool:
+    inputs = work.row.call.input_tensors if work.row.call else []
+    return len(inputs) > 1 and inputs[0].shape == inputs[1].shape
+
+
+def _calls(work: list[Work]) -> int:
+    return sum(each.row.calls for each in work)
+
+
+def _bytes(work: list[Work]) -> int:
+    return sum(each.tensors[0].nbytes * each.row.calls for each in work)
+
+
+def _is_single(work: Work) -> bool:
+    op = work.row.op
+    is_of_lists = op.startswith(("aten::_foreach_", "aten::_fused_"))
+    return op.startswith("aten::") and not is_of_lists and not work.reads_a_value

@@ -15,7 +15,7 @@ _LEAST_SPEEDUP = 1.5
 
 def matmul_precision(step: Step) -> Iterator[Finding]:
     wide = [each for each in step.work if each.row.macs and each.row.dtype == "float32"]
-    wide = [each for each in wide if each.row.phase != "optimizer"]
+    wide = [each for each in wide if not each.is_update]
     if not wide or (hardware := step.hardware) is None:
         return
     heaviest = max(wide, key=lambda each: each.seconds)
