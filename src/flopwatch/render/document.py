@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Tone = Literal["plain", "strong", "faint", "alert"]
+Tone = Literal["plain", "strong", "faint", "alert", "code"]
 
 
 class Text(NamedTuple):
@@ -19,6 +19,10 @@ class Text(NamedTuple):
     tone: Tone = "plain"
     aside: str = ""
     """Follows the text in a table's first column, where there is room."""
+
+
+class Code(str):
+    """A line to be copied, as a block of its own or as a fact's text. No line break is ever put into it."""
 
 
 Cell = str | Text
@@ -52,6 +56,8 @@ class Section(NamedTuple):
 
 def as_text(cell: Cell) -> Text:
     """With line breaks, terminal escapes and other invisible characters spelled out."""
+    if isinstance(cell, Code):
+        cell = Text(str(cell), "code")
     text, tone, aside = Text(cell) if isinstance(cell, str) else cell
     return Text(printable(text), tone, printable(aside))
 

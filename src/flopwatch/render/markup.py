@@ -9,7 +9,7 @@ import html
 import re
 from collections.abc import Sequence
 
-from flopwatch.render.document import Block, Cell, Section, Table, Text, as_text
+from flopwatch.render.document import Block, Cell, Code, Fact, Section, Table, Text, as_text
 
 # An underscore inside a word starts no emphasis, so names such as q_proj stay as they are typed.
 _MARKUP = re.compile(r"[\\`*\[\]|#]|(?<![^\W_])_|_(?![^\W_])")
@@ -34,8 +34,27 @@ def _markdown_block(block: Block) -> str:
         rows = [map(_markdown_cell, block.headers), rule, *(map(_markdown_cell, row) for row in block.rows)]
         return "\n".join(f"| {' | '.join(row)} |" for row in rows)
     if isinstance(block, list):
-        return "\n".join(f"- **{_markdown_cell(fact.label)}:** {_markdown_cell(fact.text)}" for fact in block)
+        return "\n".join(map(_markdown_fact, block))
+    if isinstance(block, Code):
+        code = as_text(block).text
+        return "\n".join([_fence(code, 3), code, _fence(code, 3)])
     return _markdown_cell(block)
+
+
+def _markdown_fact(fact: Fact) -> str:
+    """One without a label goes on with the fact before it."""
+    if isinstance(fact.text, Code):
+        code = as_text(fact.text).text
+        edge = " " if "`" in code else ""
+        words = f"{_fence(code, 1)}{edge}{code}{edge}{_fence(code, 1)}"
+    else:
+        words = _markdown_cell(fact.text)
+    return f"- **{_markdown_cell(fact.label)}:** {words}" if fact.label else f"  {words}"
+
+
+def _fence(code: str, least: int) -> str:
+    """Longer than any run of backticks in the code, which therefore cannot end it."""
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", code))])
 
 
 def _markdown_cell(cell: Cell) -> str:
@@ -81,5 +100,7 @@ def _html_row(table: Table, cells: Sequence[Cell], tag: str) -> str:
 
 def _html_cell(cell: Cell) -> str:
     text, tone, aside = as_text(cell)
+    if tone == "code":
+        return f'<code style="white-space:pre-wrap;user-select:all">{html.escape(text)}</code>'
     words = html.escape(text) if tone == "plain" else f'<span style="{_STYLES[tone]}">{html.escape(text)}</span>'
     return f"{words} {_html_cell(Text(aside, 'faint'))}" if aside else words

@@ -22,7 +22,7 @@ _NARROWEST_TEXT = 14
 _ROOM_FOR_NAMES = 36
 _SHORTEST_ASIDE = 8
 
-_STYLES = {"plain": "", "strong": "bold", "faint": "dim", "alert": "bold red"}
+_STYLES = {"plain": "", "strong": "bold", "faint": "dim", "alert": "bold red", "code": "cyan"}
 _NARROWEST = 40
 
 
@@ -67,15 +67,21 @@ class Layout:
             yield [Text(line, "strong" if title.tone == "plain" else title.tone), Text(rule, "faint")]
 
     def _prose(self, text: Text) -> Iterator[Line]:
-        return ([Text(line, text.tone)] for line in _wrapped(text.text, min(self.width, _WIDEST_PROSE)))
+        lines = [text.text] if text.tone == "code" else _wrapped(text.text, min(self.width, _WIDEST_PROSE))
+        return ([Text(line, text.tone)] for line in lines)
 
     def _facts(self, facts: list[Fact]) -> Iterator[Line]:
         labels = [self._text(fact.label).text for fact in facts]
         indent = max(map(cell_len, labels), default=0) + _GAP
         room = max(min(self.width, _WIDEST_PROSE) - indent, _NARROWEST_TEXT)
         for label, fact in zip(labels, facts, strict=True):
-            for start, line in zip_longest([label], _wrapped(self._text(fact.text).text, room), fillvalue=""):
-                yield [Text(start + " " * (indent - cell_len(start)), "faint"), Text(line)]
+            text, tone, _ = self._text(fact.text)
+            if tone == "code" and indent + cell_len(text) > self.width:
+                # Code stays whole. A terminal folds a line that is still too long, and copies it as one.
+                yield from ([Text(label, "faint")], [Text(text, tone)])
+                continue
+            for start, line in zip_longest([label], [text] if tone == "code" else _wrapped(text, room), fillvalue=""):
+                yield [Text(start + " " * (indent - cell_len(start)), "faint"), Text(line, tone)]
 
     def _table(self, table: Table) -> Iterator[Line]:
         columns = []

@@ -10,17 +10,22 @@ from typing import Any, Literal
 
 from flopwatch.files import PathLike, format_of, write_text
 from flopwatch.hardware.room import Room
+from flopwatch.planning.budget import known_room
 from flopwatch.render import units
-from flopwatch.render.document import Block, Cell, Fact, Section, Table, Text, Tone
+from flopwatch.render.document import Block, Cell, Code, Fact, Section, Table, Text, Tone
 from flopwatch.render.formats import SECTION_FORMATS, csv_text
-from flopwatch.report.records import Verdict
+from flopwatch.render.memory import room_facts
+from flopwatch.report.records import Hardware, Verdict
 
 Limit = Literal["memory", "positions", "search", "error"]
 
 _FORMATS = (".json", ".csv", ".md", ".txt", ".html")
 _COMMAND_WIDTH = 76
 _TONES: dict[str, Tone] = {"fits": "strong", "tight": "plain", "does not fit": "faint"}
-_BASES = {"reported": "", "estimated": " (estimated)", "given": " (as given)", "listed": " (as listed)"}
+_RECIPES = {
+    "bf16-true": "with AdamW, and in bf16-true unless they name a precision; QLoRA has NF4 weights",
+    "16-true": "with AdamW; Full in 16-mixed; float32 adapters, on float16 weights in LoRA and NF4 ones in QLoRA",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,15 +57,24 @@ def check_fit_file(file: PathLike) -> str:
 @dataclass(frozen=True, kw_only=True, repr=False)
 class FitTable:
     target: str
-    hardware: str
-    room: Room
+    device: Hardware
     params: int
+    trainable_params: int | None
+    """Those that the rows of a full fine-tune train. None if none of them could be counted."""
     precision: str
-    """Of the rows that name none."""
+    """Of inference."""
     seq: int | None
     rows: tuple[FitRow, ...]
     """The ways to train, from the one that changes training least, and then those of inference."""
     notes: tuple[str, ...]
+
+    @property
+    def hardware(self) -> str:
+        return self.device.name
+
+    @property
+    def room(self) -> Room:
+        return known_room(self.device)
 
     @property
     def best(self) -> FitRow | None:
@@ -70,7 +84,7 @@ class FitTable:
     def sections(self, breaks_lines: bool = True) -> list[Section]:
         """With `breaks_lines`, a long command is broken as a shell allows, and not wherever a terminal would."""
         parts = [("Training", True), ("Inference", False)]
-        tables = [Section(title, [_table([row for row in self.rows if row.trains is kind])]) for title, kind in parts]
+        tables = [Section(title, _table([row for row in self.rows if row.trains is kind])) for title, kind in parts]
         notes = [*self._reasons(), *self.notes]
         return [
             Section(self._title(), [self._facts()]),
@@ -105,19 +119,17 @@ class FitTable:
         return next((row for row in self.rows if row.trains and row.verdict == verdict), None)
 
     def _facts(self) -> list[Fact]:
-        room = self.room
+        params = units.count(self.params)
+        if self.trainable_params not in (None, self.params):
+            params += f', of which the "Full" rows train {units.count(self.trainable_params or 0)}: the rest are frozen'
         batch, *others = dict.fromkeys(row.batch for row in self.rows if row.batch is not None)
         other = f" ({others[-1]:,} in inference)" if others else ""
         tokens = f", {self.seq:,} tokens a sample" if self.seq else ""
         return [
-            Fact("Parameters", units.count(self.params)),
+            Fact("Parameters", params),
             Fact("Peaks at", f"batch {batch:,}{other}{tokens}; live tensors of a weight-free run"),
-            Fact("Recipes", f"with AdamW, and in {self.precision} unless they name a precision; QLoRA has NF4 weights"),
-            Fact(
-                "Memory",
-                f"{units.size(room.usable_bytes)} usable{_BASES[room.basis]}. After the context and the allocator, a "
-                f"peak fits up to {units.size(room.fits_up_to)} and is tight up to {units.size(room.tight_up_to)}",
-            ),
+            Fact("Recipes", _RECIPES[self.precision]),
+            *room_facts(self.device),
         ]
 
     def _reasons(self) -> list[str]:
@@ -150,7 +162,7 @@ class FitTable:
             )
         command = _broken(row.command) if breaks_lines else [row.command]
         lead = "This shows what fills its memory. A .csv or .json (-o) has every row's command."
-        return [Text(text, "strong"), lead, *command]
+        return [Text(text, "strong"), lead, *map(Code, command)]
 
     def _document(self) -> dict[str, Any]:
         room = self.room
@@ -159,6 +171,7 @@ class FitTable:
             "version": 1,
             **self._shared(),
             "params": self.params,
+            "trainable_params": self.trainable_params,
             "usable_bytes": room.usable_bytes,
             "usable_basis": room.basis,
             "tight_up_to": room.tight_up_to,
@@ -194,19 +207,23 @@ def _broken(command: str) -> list[str]:
     return joined
 
 
-def _table(rows: list[FitRow]) -> Table:
-    has_context = any(row.longest_context is not None for row in rows)
+def _table(rows: list[FitRow]) -> list[Block]:
+    batch = next((row.batch for row in rows if row.longest_context is not None), None)
     headers = ["Recipe", "Peak", "Verdict", "Largest batch", "Longest context"]
     cells = [_cells(row) for row in rows]
-    width = len(headers) if has_context else -1
-    return Table(headers[:width], [each[:width] for each in cells], text_columns=(0,))
+    if batch is None:
+        return [Table(headers[:-1], [each[:-1] for each in cells], text_columns=(0,))]
+    basis = Text(f"The longest context is in tokens a sample, at a batch of {batch:,}.", "faint")
+    return [Table(headers, cells, text_columns=(0,)), basis]
 
 
 def _cells(row: FitRow) -> list[Cell]:
+    _, plus, savers = row.recipe.partition(" + ")
+    name = f"  + {savers}" if plus else row.recipe  # It stands below the row that it adds to.
     if row.peak_bytes is None or row.verdict is None:
-        return [Text(row.recipe, "faint"), "", Text("see notes", "faint"), "", ""]
+        return [Text(name, "faint"), "", Text("see notes", "faint"), "", ""]
     sizes = [_size(row.largest_batch, row.batch_limit), _size(row.longest_context, row.context_limit)]
-    return [row.recipe, units.size(row.peak_bytes), Text(row.verdict, _TONES[row.verdict]), *sizes]
+    return [name, units.size(row.peak_bytes), Text(row.verdict, _TONES[row.verdict]), *sizes]
 
 
 def _size(size: int | None, limit: Limit | None) -> str:
