@@ -15,6 +15,7 @@ from flopwatch.capture.events import (
 )
 from flopwatch.capture.interrupts import Scope, deliver_interrupt
 from flopwatch.capture.inventory import Inventory
+from flopwatch.capture.loading import LOADING
 from flopwatch.capture.masks import is_reading_facts
 from flopwatch.capture.observer import Observer
 from flopwatch.capture.patches import PATCHES, Patch, replaced
@@ -27,6 +28,7 @@ __all__ = [
     "BACKWARD",
     "COMPILED_CODE",
     "EAGER",
+    "LOADING",
     "MODULE_CALL",
     "NEW_SUBMODULE",
     "OPTIMIZER_STEP",

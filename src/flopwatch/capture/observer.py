@@ -69,6 +69,9 @@ class Observer:
     def around_update(self, optimizer: Optimizer) -> None:
         """Told before an optimizer's step, and again after it."""
 
+    def around_loading(self, proceed: Callable[[], Any]) -> Any:
+        """A wait for a batch. A session that is timed, or has such an observer, leaves the loader's work out."""
+
     # Operators
 
     def around_recording(self, proceed: Callable[[], Any], is_operator: bool) -> Any:

@@ -85,6 +85,7 @@ class Position:
         self._differentiating: set[str] = set()
         """The modules that take a gradient in their forward pass."""
         self.saw_compiled_backward = False
+        self.is_away = False
         self._local = _PerThread()
         self._checkpoint_callers: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 
@@ -181,6 +182,17 @@ class Position:
         finally:
             thread.pinned = pinned
             self._move_to(here)
+
+    @contextmanager
+    def away(self) -> Iterator[None]:
+        """The block is no part of the run. To a timer it lies between the two ends of one move."""
+        self._tell(Observer.before_move)
+        self.is_away = True
+        try:
+            yield
+        finally:
+            self.is_away = False
+            self._tell(Observer.after_move, 0)
 
     def hand_over(self, leaf: Tensor | None) -> None:
         """The leaf has its gradient, and what else its node does is the root's work. None takes that back."""

@@ -29,10 +29,11 @@ from flopwatch.capture.events import (
 from flopwatch.capture.graphs import Graphs
 from flopwatch.capture.interrupts import Scope
 from flopwatch.capture.inventory import Inventory
+from flopwatch.capture.loading import LOADING
 from flopwatch.capture.observer import Observer, listeners_for
 from flopwatch.capture.patches import Shared
 from flopwatch.capture.position import Position
-from flopwatch.capture.recorder import recorder_for
+from flopwatch.capture.recorder import muted, recorder_for
 from flopwatch.capture.threads import OtherThreads
 from flopwatch.errors import InputError
 from flopwatch.hardware.tf32 import tf32_uses
@@ -41,7 +42,7 @@ from flopwatch.report.records import Attention, Hardware, Row, Run
 from flopwatch.report.report import Report, with_notes
 from flopwatch.rules.table import builtin_rules
 from flopwatch.rules.tally import Entry, Tally
-from flopwatch.torch_internals.dispatch import is_active, resync_modes
+from flopwatch.torch_internals.dispatch import is_active, resync_modes, without_modes
 from flopwatch.torch_internals.sharding import is_distributed
 
 builtin_rules()  # Loaded now, and not inside the first operator of a run.
@@ -118,6 +119,8 @@ class Session(Scope):
         self._unseen, self._threads = self._recorder.unseen, OtherThreads(self._position, self._recorder)
         self._around_module = listeners_for(Observer.around_module, observers)
         self._outermost_call = listeners_for(Observer.outermost_call, observers)
+        self._around_loading = listeners_for(Observer.around_loading, observers)
+        self._is_timed = not self._counts or bool(listeners_for(Observer.around_recording, observers))
         self._open_updates: list[bool] = []
         self.place = self._position.now
         """The module and the phase that an operator would belong to now."""
@@ -136,6 +139,8 @@ class Session(Scope):
                 undo.enter_context(event.listening(partial(self._run_inside, around_unit)))
         if around_backward:
             undo.enter_context(BACKWARD.listening(partial(self._run_inside, around_backward)))
+        if self._is_timed or self._around_loading:
+            undo.enter_context(LOADING.listening(self._load))
         if self._counts:
             masked = [bypasses.ATTENTION_CALLS] if self.options.attention == "masked" else []
             for patch in (EAGER, *bypasses.PATCHES, *masked):
@@ -215,6 +220,13 @@ class Session(Scope):
             proceed = nested(listeners, proceed)
         return proceed(*args, **kwargs)
 
+    def _load(self, proceed: Callable[[], Any]) -> Any:
+        if not self.is_watching:
+            return proceed()
+        # A timed loader runs at its own speed. Otherwise the snapshot still has to hear of what it writes.
+        with self._position.away(), without_modes() if self._is_timed else muted():
+            return nested(self._around_loading, proceed)()
+
     def _call_function(self, proceed: Proceed, kind: type, is_backward: bool, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_watching or self.is_muted:
             return proceed(*args, **kwargs)
@@ -233,7 +245,7 @@ class Session(Scope):
         return nested(listeners, proceed)(module, *args, **kwargs)
 
     def _follow_module(self, proceed: Proceed, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if id(module) not in self.inventory.path_of or threading.get_ident() != self._thread:
+        if id(module) not in self.inventory.path_of or threading.get_ident() != self._thread or self._position.is_away:
             return proceed(module, *args, **kwargs)
         self._position.enter(module)
         try:
@@ -242,7 +254,7 @@ class Session(Scope):
             self._position.leave()
 
     def _call_module(self, proceed: Proceed, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_active(self._recorder):
+        if not is_active(self._recorder) or self._position.is_away:
             if threading.get_ident() != self._thread:
                 return self._threads.call_module(proceed, module, *args, **kwargs)
             return proceed(module, *args, **kwargs)

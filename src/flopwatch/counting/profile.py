@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from flopwatch.capture import Options
 from flopwatch.counting.count import Backward, count_step, described, options_for
 from flopwatch.counting.counter import announce_uncounted
+from flopwatch.counting.data_wait import LoaderLeftOut, PassesWithoutWaits
 from flopwatch.errors import InputError
 from flopwatch.files import PathLike
 from flopwatch.hardware import detect, resolve
@@ -21,7 +22,6 @@ from flopwatch.report.records import Attention, Hardware
 from flopwatch.report.report import Report, with_notes
 from flopwatch.state.step import Step
 from flopwatch.state.walker import tensors_of
-from flopwatch.timing.passes import Passes
 from flopwatch.torch_internals.dispatch import fake_mode, without_modes
 from flopwatch.weight_free.run import current_weight_free
 
@@ -99,12 +99,12 @@ def profile_with(
     # A Counter around this call would otherwise be in the times.
     with _one_at_a_time, without_modes(), Progress() as progress, step:
         progress.update("Counting")
-        counted = count_step(step)
+        counted = count_step(step, lambda: [LoaderLeftOut()])
         if counted.run.device == "meta":
             raise InputError(_NOTHING_TO_TIME)
         if options.strict:
             announce_uncounted(counted, strict=True)
-        report = Passes(step, counted, progress).timed_report(warmup, repeats)
+        report = PassesWithoutWaits(step, counted, progress).timed_report(warmup, repeats)
     announce_uncounted(report, options.strict, stacklevel=4)
     return with_hardware(described(report, step), hardware)
 

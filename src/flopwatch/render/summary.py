@@ -8,7 +8,7 @@ from typing import NamedTuple
 from flopwatch.render import units
 from flopwatch.render.document import Fact
 from flopwatch.render.totals import grouped, has_no_counts, sum_of
-from flopwatch.report.records import OVERHEAD, Row
+from flopwatch.report.records import OVERHEAD, Row, Timing
 from flopwatch.report.report import Report, is_trace
 from flopwatch.rules.table import NO_RULE
 
@@ -67,6 +67,7 @@ def facts(report: Report) -> list[Fact]:
     ]
     known = [
         Fact("Inputs", run.inputs),
+        Fact("Padding", _padding(report)),
         Fact("Run", ", ".join(filter(None, setting))),
         Fact("Recipe", run.recipe),
         Fact("Attention", "" if has_no_counts(report) else _ATTENTION[run.attention]),
@@ -74,6 +75,13 @@ def facts(report: Report) -> list[Fact]:
         Fact("Estimated", _estimates(report)),
     ]
     return [fact for fact in known if fact.text]
+
+
+def _padding(report: Report) -> str:
+    hidden, positions = report.run.padding_tokens, report.run.masked_positions
+    if not hidden or not positions:
+        return ""
+    return f"{units.share(hidden, positions)}: the mask hides {hidden:,} of {positions:,} positions"
 
 
 def _estimates(report: Report) -> str:
@@ -154,10 +162,24 @@ def time_facts(report: Report) -> list[Fact]:
         Fact(time_label(report), time),
         Fact("Priced work", priced),
         Fact("Throughput", ", ".join(rates)),
+        *([] if report.selection or report.device_time is not None else _turn_facts(report, timing, seconds)),
         Fact("Method", timing.method),
         Fact("Breakdown", _BREAKDOWN[timing.breakdown]),
     ]
     return [fact for fact in known if fact.text]
+
+
+def _turn_facts(report: Report, timing: Timing, seconds: float) -> list[Fact]:
+    """What the loop takes beside the rows, and the rates by the clock."""
+    whole, wait = seconds + timing.between_steps, timing.data_wait
+    of_what = "the span" if is_trace(report) else "the loop"
+    found = [Fact("Data wait", f"{units.seconds(wait)}, {units.share(wait, whole)} of {of_what}")] if wait else []
+    if timing.between_steps >= 0.01 * whole > 0 and not is_trace(report):
+        amounts = {"samples": report.run.samples, "tokens": report.run.tokens}
+        rates = [f"{units.number(amount / whole)} {name}/s" for name, amount in amounts.items() if amount]
+        outside = f"{units.seconds(timing.between_steps)} of it outside the time above"
+        found.append(Fact("Whole loop", ", ".join([f"{units.seconds(whole)} a step", *rates]) + f"; {outside}"))
+    return found
 
 
 def gaps(report: Report) -> list[UncountedCalls]:

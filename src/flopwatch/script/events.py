@@ -1,4 +1,4 @@
-"""Tells the step finder of a script's top-level module calls, backward passes and optimizer steps.
+"""Tells the step finder of a script's top-level module calls, backward passes, optimizer steps and waits for batches.
 
 Its listeners lead all others, so that the finder can start a session before one of these and stop it after.
 """
@@ -18,7 +18,18 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from flopwatch.capture import BACKWARD, COMPILED_CODE, MODULE_CALL, OPTIMIZER_STEP, Event, Patch, Proceed, replaced
+from flopwatch.capture import (
+    BACKWARD,
+    COMPILED_CODE,
+    LOADING,
+    MODULE_CALL,
+    OPTIMIZER_STEP,
+    Event,
+    Patch,
+    Proceed,
+    replaced,
+)
+from flopwatch.script.batch_functions import BatchFunctions
 from flopwatch.script.steps import StepFinder
 from flopwatch.torch_internals.autograd import optimizer_steps_open
 from flopwatch.torch_internals.compiler import is_in_compiled_function, never_compiled, unseen_by_compiler
@@ -50,7 +61,9 @@ class _Reporter:
         self._finder = finder
         self._home: tuple[int, int] | None = (os.getpid(), threading.get_ident())
         self._open: dict[str, Around] = {}
-        self._has_optimizer = False
+        self._has_optimizer = self._is_left_out = False
+        self._loading = undo.enter_context(ExitStack())
+        self._batch_functions: BatchFunctions | None = None
         self._methods: set[tuple[type, str]] = set()
         self._called: WeakSet[nn.Module] = WeakSet()
         self._replaced_methods: ExitStack = undo.enter_context(_METHODS)
@@ -115,11 +128,28 @@ class _Reporter:
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Around | None:
         if torch.jit.is_tracing() or not _is_model(module):  # type: ignore[attr-defined]
             return None
+        self._follow_loaders().model_runs()
+        if self._is_left_out:
+            return None
         if module not in self._called:
             self._called.add(module)
             if (method := _calling_method(module)) is not None:
                 self._follow_method(*method)
         return self._finder.call(module, args, kwargs)
+
+    def _follow_loaders(self) -> BatchFunctions:
+        """From the first call on, by when the script has imported its libraries and defined its functions."""
+        if self._batch_functions is None:
+            self._loading.enter_context(LOADING.listening(self._load))
+            self._batch_functions = BatchFunctions(self._loading)
+        return self._batch_functions
+
+    def _load(self, proceed: Callable[[], Any]) -> Any:
+        with self._finder.waiting() as self._is_left_out:
+            try:
+                return proceed()
+            finally:
+                self._is_left_out = False
 
     def _follow_method(self, model: nn.Module, name: str) -> None:
         """From now on `model.forward(x)` or `model.encode(x)` is one call, with the work between its layers."""
@@ -143,7 +173,7 @@ class _Reporter:
             self._replaced_methods.enter_context(replaced(type(model), name, wrap))
 
     def _method_call(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Around | None:
-        return None if self._has_optimizer else self._finder.call(model, args, kwargs)
+        return None if self._has_optimizer or self._is_left_out else self._finder.call(model, args, kwargs)
 
     @contextmanager
     def _construction(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Iterator[None]:
@@ -152,7 +182,8 @@ class _Reporter:
         self._finder.optimizer_made(optimizer)
 
     def _compiled_code_starts(self, runs_compiled: bool) -> None:
-        if self._is_home():
+        if self._is_home() and not self._is_left_out:
+            self._follow_loaders()
             self._drop_failed_update(optimizer_steps_open() if "update" in self._open else 1)
             self._finder.compiled_code_starts(not self._open, runs_compiled)
 

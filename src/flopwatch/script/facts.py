@@ -11,6 +11,7 @@ from torch import nn
 
 from flopwatch.capture import Inventory
 from flopwatch.state.batch import Batch
+from flopwatch.state.padding import Padding
 from flopwatch.timing.timers import ModuleTimer, OperatorTimer
 from flopwatch.torch_internals.modules import own_parameters
 
@@ -36,6 +37,8 @@ class StepFacts:
     calls: list[TopLevelCall] = field(default_factory=list)
     batches: list[Batch] = field(default_factory=list)
     """The inputs of the first call, and of each first call after a backward pass."""
+    padding: dict[int, Padding] = field(default_factory=dict)
+    """Of the first call that has a mask, by the number of backward passes before it."""
     backward_passes: int = 0
     optimizers: list[str] = field(default_factory=list)
     is_compiled: bool = False

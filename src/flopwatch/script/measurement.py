@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
@@ -15,7 +14,9 @@ from flopwatch.render import units
 from flopwatch.report.records import OVERHEAD, Timing
 from flopwatch.report.report import Report, with_notes
 from flopwatch.script.facts import StepFacts, TopLevelCall, difference
+from flopwatch.script.turns import Turns
 from flopwatch.state.batch import total_size
+from flopwatch.state.padding import padding_of, with_padding
 from flopwatch.timing import fitting
 from flopwatch.timing.clock import Clock, clock_of
 from flopwatch.timing.head_start import HeadStart
@@ -48,7 +49,7 @@ class MeasuredStep:
         """The counted step, until it has its times or the search for them is given up."""
         self._unlike: list[str] = []
         """For each step that was timed in vain, what it took and how it differed."""
-        self._paused_at = self._seconds_between = 0.0
+        self.turns = Turns()
         self._began_outside = False
         self._stand_in: StandInMode | None = None
 
@@ -61,10 +62,9 @@ class MeasuredStep:
         return self.step > self._number and self._counted is None
 
     def next_step(self) -> None:
-        idle = time.perf_counter() - self._paused_at
+        self.turns.next_turn(self.step + 1)
         self.end_step()
         self.step += 1
-        self._seconds_between = idle
 
     def redefine(self, bounds: str, is_first_step: bool) -> None:
         """Steps turn out to have other bounds, by which the running one is the first. It may have begun earlier."""
@@ -73,7 +73,7 @@ class MeasuredStep:
             self.forget_step()
             if (earlier := self.final_report()) is not None:  # It stands if no such step is ever counted.
                 self.report = with_notes(earlier, _TRAINED_BRIEFLY)
-            self._counted, self._unlike = None, []
+            self._counted, self._unlike, self.turns = None, [], Turns()
             self.step, self.whole_steps, self._number = 1, 0, max(self._number, 2)
 
     def add_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -81,14 +81,18 @@ class MeasuredStep:
             self.facts.calls.append(TopLevelCall.of(module, args, kwargs))
             if len(self.facts.batches) <= self.facts.backward_passes:
                 self.facts.batches.append(self.facts.calls[-1].batch)
+            if self.step == self._number and not self.facts.padding.get(self.facts.backward_passes):
+                self.facts.padding[self.facts.backward_passes] = padding_of(module, args, kwargs)
 
     def resume(self, module: nn.Module | None = None) -> None:
         self.drop_stand_in()
+        self.turns.set_in_step(True)
         if self.is_running or not self.is_wanted:
             return
         if self._session is None:
             if self.step == self._number:
                 clock = clock_of(module)
+                self.turns.begin(self.step, clock)
                 self._timer = OperatorTimer(clock, HeadStart(clock))
                 self._session = session_for(None, self._options, self._timer)
                 for model in self.models:
@@ -113,7 +117,7 @@ class MeasuredStep:
             # As when the optimizer steps inside a compiled function.
             if self._began_outside and will_restore_dispatch_keys():
                 self._stand_in = StandInMode().__enter__()
-        self._paused_at = time.perf_counter()
+        self.turns.set_in_step(False)
         if is_whole:
             self.whole_steps = self.step
 
@@ -136,6 +140,7 @@ class MeasuredStep:
         if isinstance(timer, OperatorTimer):
             self._counted = (facts, session.inventory, timer.clock)
             self.report = self._described(session.report(), facts, session.inventory.main)
+            self.turns.counted(self.report)
         elif self._counted is not None and self.report is not None:
             if differs := difference(self._counted[0], facts, is_first_step=self._number == 1):
                 took = units.seconds(sum(timer.seconds().values()))
@@ -145,11 +150,14 @@ class MeasuredStep:
                 self.report = self._with_own_times(self.report)
             else:
                 self.report = self._with_times(self.report, timer, facts)
+                self.turns.timed(self.step)
             self._counted = None  # The script may want its model freed.
 
     def final_report(self) -> Report | None:
         self.end_step()
-        return self.report if self.report is None or self._counted is None else self._with_own_times(self.report)
+        if self.report is None:
+            return None
+        return self.turns.added_to(self.report if self._counted is None else self._with_own_times(self.report))
 
     def _with_own_times(self, counted: Report) -> Report:
         if not self._unlike:
@@ -164,7 +172,8 @@ class MeasuredStep:
         elif len(facts.batches) > 1 and facts.backward_passes > 1:
             notes.append(f"It holds {len(facts.batches)} forward and backward passes; the inputs are the first one's.")
             samples, tokens = total_size(batch.size(model) for batch in facts.batches)
-            report = replace(report, run=replace(report.run, samples=samples, tokens=tokens))
+            run = with_padding(report.run, (mask for masks in facts.padding.values() for mask in masks))
+            report = replace(report, run=replace(run, samples=samples, tokens=tokens))
         if facts.calls_in_both_modes:
             notes.append("It calls modules of one class in both train and eval mode, and so may hold an evaluation.")
         if self._number == 1:
@@ -175,13 +184,7 @@ class MeasuredStep:
         notes = [f"{self._unlike[0]}, so a later step was timed."] if self._unlike else []
         if facts.is_compiled and not facts.calls:
             notes.append("Compiled code hid the timed step's inputs. They are taken to be like the counted step's.")
-        between = units.seconds(self._seconds_between)
-        counted = with_notes(
-            counted,
-            *notes,
-            f"Data loading and all else between two steps took {between}, and is left out. "
-            "So is any arithmetic there, such as a product ahead of the step's first module call.",
-        )
+        counted = with_notes(counted, *notes)
 
         places, operators = timer.seconds(), fitting.seconds_by_row(counted.rows)
         untimed = replace(counted, rows=tuple(row._replace(seconds=None) for row in counted.rows if row.op != OVERHEAD))

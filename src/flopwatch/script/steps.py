@@ -44,6 +44,7 @@ class StepsWithoutOptimizer:
         elif self._is_evaluation(module) and (self._is_over or not self._has_gradients):
             if not self._is_over:
                 self.measurement.forget_step()  # A frozen part of the model ran for this evaluation.
+            self.measurement.turns.forget_gap()
             return nullcontext()
         if self._is_over:
             self.measurement.next_step()
@@ -105,6 +106,7 @@ class TrainingSteps:
         elif self._is_evaluation(module):
             if not self._is_over and not self._updated:
                 measurement.forget_step()  # A frozen part of the model ran for this evaluation.
+            measurement.turns.forget_gap()
             yield
             return
         self.go_on(module)
@@ -204,7 +206,7 @@ class StepFinder:
 
     @contextmanager
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
-        with ExitStack() as stack:
+        with self._working(), ExitStack() as stack:
             if self._training.optimizers:
                 stack.enter_context(self._training.call(module, args, kwargs))
             if self._may_lack_optimizer():
@@ -215,7 +217,7 @@ class StepFinder:
     @contextmanager
     def backward(self, accumulates: bool) -> Iterator[None]:
         """`torch.autograd.grad` does not accumulate."""
-        with ExitStack() as stack:
+        with self._working(), ExitStack() as stack:
             if self._training.optimizers and accumulates:
                 self._training.backward_starts()
             if self._may_lack_optimizer():
@@ -225,7 +227,7 @@ class StepFinder:
     @contextmanager
     def update(self, optimizer: Optimizer, has_closure: bool) -> Iterator[None]:
         self._tell_if_measured()
-        with self._training.update(optimizer, has_closure):
+        with self._working(), self._training.update(optimizer, has_closure):
             yield
 
     @contextmanager
@@ -235,6 +237,13 @@ class StepFinder:
         yield
         if self._training.updates == updates:
             self._training.start_again()
+
+    @contextmanager
+    def waiting(self) -> Iterator[bool]:
+        """For a batch. It gives whether a session is running, which then leaves the loader's work out."""
+        training, plain = self._training.measurement, self._plain.measurement
+        with training.turns.waiting(), plain.turns.waiting():
+            yield training.is_running or plain.is_running
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
         self._training.optimizers.add(optimizer)
@@ -247,10 +256,16 @@ class StepFinder:
     def compiled_code_starts(self, is_top_level: bool, runs_compiled: bool) -> None:
         self._training.measurement.drop_stand_in()
         if is_top_level and self._training.optimizers and torch.is_grad_enabled():
-            self._training.go_on()
+            with self._working():
+                self._training.go_on()
             self._tell_if_measured()
         for steps in (self._training, self._plain):
             steps.measurement.facts.is_compiled |= runs_compiled and steps.measurement.is_running
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        with self._training.measurement.turns.working(), self._plain.measurement.turns.working():
+            yield
 
     def _may_lack_optimizer(self) -> bool:
         return not self.trains and not self._training.measurement.is_running
@@ -258,6 +273,7 @@ class StepFinder:
     def _tell_if_measured(self) -> None:
         # While an optimizer has yet to step, the calls so far may be an evaluation or an accumulation.
         is_certain = self.trains or not self._training.optimizers
-        if self._on_measured is not None and is_certain and self.measurement.is_done:
+        is_done = self._on_measured is not None and self.measurement.is_done and self.measurement.turns.is_settled
+        if self._on_measured is not None and is_certain and is_done:
             on_measured, self._on_measured = self._on_measured, None
             on_measured()

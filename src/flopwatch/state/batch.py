@@ -11,6 +11,7 @@ from torch import Tensor, nn, optim
 from flopwatch.capture import Observer, Session, spec_of
 from flopwatch.report.call import TensorSpec, listing
 from flopwatch.report.report import Report
+from flopwatch.state.padding import Padding, padding_of, with_padding
 from flopwatch.state.walker import leaves_of, tensors_of
 from flopwatch.torch_internals.autograd import unbatched
 from flopwatch.torch_internals.dispatch import Args, Kwargs
@@ -59,8 +60,9 @@ def total_size(sizes: Iterable[tuple[int | None, int | None]]) -> tuple[int | No
 class FirstBatch(Observer):
     """Puts the inputs into the report: those that it is given, or else those of the first module call."""
 
-    def __init__(self, args: Args = (), kwargs: Kwargs | None = None) -> None:
+    def __init__(self, args: Args = (), kwargs: Kwargs | None = None, padding: Padding = ()) -> None:
         self._batch = Batch.of(args, kwargs or {})
+        self._padding = padding
 
     def start(self, session: Session, undo: object) -> None:
         self._inventory = session.inventory
@@ -68,10 +70,12 @@ class FirstBatch(Observer):
     def outermost_call(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         if not self._batch.specs:
             self._batch = Batch.of(args, kwargs)
+        if not self._padding:
+            self._padding = padding_of(module, args, kwargs)
 
     def finish(self, report: Report) -> Report:
         """The device of the weights wins over that of the inputs, which a model may move."""
-        batch, run = self._batch, report.run
+        batch, run = self._batch, with_padding(report.run, self._padding)
         text = listing([f"{name}{'=' * bool(name)}{spec}:{spec.dtype}" for name, spec in batch.specs])
         samples, tokens = batch.size(self._inventory.main)
         run = replace(run, inputs=text, input_specs=batch.specs, samples=samples, tokens=tokens)

@@ -18,6 +18,7 @@ from flopwatch.errors import InputError
 from flopwatch.hardware.precisions import PRECISIONS
 from flopwatch.report.report import Report
 from flopwatch.state.accumulation import run_batches
+from flopwatch.state.padding import padding_of
 from flopwatch.state.precision import after_autocast, autocast_for, cast_inputs, cast_weights
 from flopwatch.state.recipe import has_recipe, precision_words, recipe_words
 from flopwatch.state.snapshot import Snapshot
@@ -33,6 +34,10 @@ FORWARD = "forward pass"
 _FIRST_UPDATE = "This is the optimizer's first step, which also makes its state. Later steps need more memory."
 _REPEATED = "Of the {:,} batches, {} ran. The last two did the same work, and each later one is counted as that."
 _SYNCHRONIZED = "Every batch synchronizes its gradients. A loop with no_sync() does that only for the last."
+_NO_SCALER = (
+    "16-mixed needs a loss scaler, which is left out. It reads and writes every gradient once more in a step, and "
+    "needs no memory."
+)
 _NO_MASTER = "This function calls backward by itself, so it has bfloat16 gradients and no master copy."
 
 
@@ -60,6 +65,7 @@ class Step(Scope):
         self.module = module_of(model)
         self.options = options
         self.args, self.kwargs = split_arguments(args, kwargs)
+        self.padding = padding_of(model, self.args, self.kwargs)  # Before a weight-free run takes the values away.
         self.notes: list[str] = []
         """Afterwards: what the report has to say of the step, such as what could not be put back."""
         self.kind = kind
@@ -221,6 +227,8 @@ class Step(Scope):
             self.notes.append(_SYNCHRONIZED)
         if self._update.has_master and not self.options.trains and self.snapshot.backward_passes:
             self.notes.append(_NO_MASTER)
+        if self.options.trains and self.options.precision == "16-mixed":
+            self.notes.append(_NO_SCALER)
         self.notes += self.snapshot.restore()
 
 

@@ -1,0 +1,81 @@
+"""Sets the wait for batches apart from a step's own time, where the step calls its loader."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from flopwatch.capture import LOADING, Observer
+from flopwatch.progress import Progress
+from flopwatch.report.report import Report, with_notes
+from flopwatch.state.step import Step
+from flopwatch.timing.clock import Clock, Mark
+from flopwatch.timing.passes import Passes
+
+_LEFT_OUT = "The step calls a data loader. That time is the data wait, and the loader's own work is in no row."
+_AHEAD = "The loader's workers load ahead while flopwatch counts, so a long loop may wait more than this."
+
+
+class DataWait(Observer):
+    """Adds up waits on the step's clock. On a device's, a wait lasts only while the device has nothing to do."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._laps: list[tuple[Mark, Mark]] = []
+        self.has_workers = False
+
+    def around_loading(self, proceed: Callable[[], Any]) -> Any:
+        start = self._clock.mark()
+        try:
+            return proceed()
+        finally:
+            self._laps.append((start, self._clock.mark()))
+            self.has_workers |= LOADING.batches_ahead > 0
+
+    @property
+    def seconds(self) -> float | None:
+        """None if no loader was called."""
+        return sum(self._clock.between(*lap) for lap in self._laps) if self._laps else None
+
+    def finish(self, report: Report) -> Report:
+        return _with_wait(report, self.seconds, self.has_workers)
+
+
+class LoaderLeftOut(Observer):
+    """For a count whose times come from other passes."""
+
+    def around_loading(self, proceed: Callable[[], Any]) -> Any:
+        return proceed()
+
+
+class PassesWithoutWaits(Passes):
+    """The passes that share a step's time out leave the waits out, and so must the whole steps."""
+
+    def __init__(self, step: Step, counted: Report, progress: Progress) -> None:
+        super().__init__(step, counted, progress)
+        self._waits: list[DataWait] = []
+
+    def timed_report(self, warmup: int | None, repeats: int | None) -> Report:
+        report = super().timed_report(warmup, repeats)
+        assert report.timing is not None
+        timed = self._waits[-len(report.timing.repeats) :]
+        if all(wait.seconds is None for wait in timed):
+            return report
+        # Workers deliver in bursts, which a median would miss.
+        mean = statistics.fmean(wait.seconds or 0.0 for wait in timed)
+        return _with_wait(report, mean, any(wait.has_workers for wait in timed))
+
+    def _time_step(self) -> float:
+        self._waits.append(wait := DataWait(self._clock))
+        with LOADING.listening(wait.around_loading):
+            seconds = super()._time_step()
+        return seconds - (wait.seconds or 0.0)
+
+
+def _with_wait(report: Report, seconds: float | None, has_workers: bool) -> Report:
+    if seconds is None or report.timing is None:
+        return report
+    timing = replace(report.timing, data_wait=seconds, between_steps=seconds)
+    return with_notes(replace(report, timing=timing), _LEFT_OUT, *[_AHEAD] * has_workers)

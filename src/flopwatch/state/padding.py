@@ -1,0 +1,123 @@
+"""How much of a batch is padding, by the masks among a call's arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from flopwatch.report.records import Run
+from flopwatch.torch_internals.autograd import in_function_transform
+from flopwatch.torch_internals.dispatch import Args, Kwargs, without_modes
+from flopwatch.torch_internals.modules import unwrapped
+
+_MARKS_PADDING = {
+    "attention_mask": False,
+    "decoder_attention_mask": False,
+    "key_padding_mask": True,
+    "src_key_padding_mask": True,
+    "tgt_key_padding_mask": True,
+}
+"""By a mask's name: whether it is the padding that is not zero. A memory's mask repeats the source's."""
+_DEEPEST = 3
+_LONGEST_TUPLE = 16
+
+
+class MaskCount(NamedTuple):
+    positions: int
+    marked: int | Tensor
+    """A device's count stays a tensor until it is read, so that taking it waits for nothing."""
+    marks_padding: bool
+
+
+Padding = tuple[MaskCount, ...]
+
+
+def padding_of(function: Any, args: Args, kwargs: Kwargs, to_host: bool = False) -> Padding:
+    """No session sees this. With `to_host`, read the result only once the device has done all that it has by now."""
+    masks = [(mask, _MARKS_PADDING[name]) for name, mask in _masks_in(_named(function, args, kwargs), _DEEPEST)]
+    if not masks or in_function_transform() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return ()
+    with without_modes():
+        return tuple([_count(mask, marks_padding, to_host) for mask, marks_padding in masks])
+
+
+def totals(padding: Iterable[MaskCount]) -> tuple[int | None, int | None]:
+    """The masks' positions, and how many of them are hidden. A mask that would hide all has another sense."""
+    positions = hidden = 0
+    for mask in padding:
+        if isinstance(marked := mask.marked, Tensor):
+            with without_modes():
+                marked = int(marked)
+        if (own := marked if mask.marks_padding else mask.positions - marked) < mask.positions:
+            positions, hidden = positions + mask.positions, hidden + own
+    return (positions, hidden) if positions else (None, None)
+
+
+def with_padding(run: Run, padding: Iterable[MaskCount]) -> Run:
+    positions, hidden = totals(padding)
+    return dataclasses.replace(run, masked_positions=positions, padding_tokens=hidden)
+
+
+def _count(mask: Tensor, marks_padding: bool, to_host: bool) -> MaskCount:
+    # An additive mask under the name of one that keeps has nothing above zero, and so is told from it.
+    marked = torch.count_nonzero(mask > 0 if mask.is_floating_point() and not marks_padding else mask)
+    if marked.is_cpu:
+        return MaskCount(mask.numel(), int(marked), marks_padding)
+    return MaskCount(mask.numel(), marked.to("cpu", non_blocking=True) if to_host else marked, marks_padding)
+
+
+def _named(function: Any, args: Args, kwargs: Kwargs) -> list[tuple[Any, Any]]:
+    if len(args) < 2:  # A mask is never first.
+        return [*(("", arg) for arg in args), *kwargs.items()]
+    if isinstance(function, nn.Module):
+        function = inspect.getattr_static(type(unwrapped(function)), "forward", None)
+        names = _parameters_of(function)[1:] if inspect.isfunction(function) else ()
+    elif inspect.ismethod(function) and inspect.isfunction(function.__func__):
+        names = _parameters_of(function.__func__)[1:]
+    else:
+        names = _parameters_of(function) if inspect.isfunction(function) else ()
+    return [*zip((*names, *[""] * len(args)), args, strict=False), *kwargs.items()]
+
+
+def _parameters_of(function: Any) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return () if code is None else code.co_varnames[: code.co_argcount]
+
+
+def _masks_in(named: list[tuple[Any, Any]], depth: int) -> Iterator[tuple[str, Tensor]]:
+    for name, value in named:
+        if isinstance(value, Tensor):
+            if name in _MARKS_PADDING and _is_readable(value) and any(_covers(value, other) for _, other in named):
+                yield name, value
+        elif depth and (parts := _parts_of(value)):
+            yield from _masks_in(parts, depth - 1)
+
+
+def _parts_of(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        with suppress(NotImplementedError):
+            return list(value.items())
+    if isinstance(value, tuple | list) and len(value) <= _LONGEST_TUPLE:
+        return list(zip(getattr(value, "_fields", range(len(value))), value, strict=False))
+    if dataclasses.is_dataclass(type(value)):
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return []
+
+
+def _is_readable(mask: Tensor) -> bool:
+    if type(mask) is not Tensor or mask.is_meta or mask.is_nested or mask.layout is not torch.strided:
+        return False
+    return mask.ndim == 2 and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _covers(mask: Tensor, other: Any) -> bool:
+    """It has one entry for each token of an input. A square of pairs has not, nor a mask over a cache as well."""
+    if other is mask or not isinstance(other, Tensor) or other.is_nested:
+        return False
+    return other.shape[:2] == mask.shape or other.shape[:2] == mask.shape[::-1]
