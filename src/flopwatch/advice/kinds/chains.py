@@ -36,20 +36,22 @@ def fusible_chains(step: Step) -> Iterator[Finding]:
     worst = max((run for run, _ in forward), key=lambda run: sum(gains.get(each, 0.0) for each in run))
     names = list(dict.fromkeys(map(short_name, worst)))
     listed = ", ".join(names[:_NAMED]) + (" and more" if names[_NAMED:] else "")
-    where = place_of({each: each.seconds for each in worst})
+    where = place_of({each: each.seconds * (not _is_sum(each)) for each in worst})
+    kinds = {module.type for module in step.report.modules if module.path in where}
+    place = name_of(where) + (f" ({min(kinds)})" if len(kinds) == 1 and all(kinds) else "")
     yield Finding(
         kind="fusible-chain",
         title="Compile the runs of small operators",
         evidence=(
             f"{sum(each.row.calls for each in saves):,} memory-bound calls stand in runs. They move "
             f"{units.size(sum(each.row.bytes for each in saves))}, and take {time_of(step, saves)}. The costliest run"
-            f"{f', in {name_of(where)},' if any(where) else ''} is {listed}."
+            f"{f', in {place},' if any(where) else ''} is {listed}."
         ),
         change="model = torch.compile(model)",
         remark="Compiling only that module works too, as may one of torch's own, such as F.gelu or F.rms_norm.",
         numerics="It changes rounding only.",
         basis="A fused run is taken to move 1.5 times what its largest operator does, and in backward twice.",
-        modules=place_of(gains),
+        modules=place_of({each: gain * (not _is_sum(each)) for each, gain in gains.items()}),
         op=max(worst, key=lambda each: each.seconds).row.op,
         saves=saves,
     )
@@ -99,7 +101,7 @@ def _is_sum(work: Work) -> bool:
 
 def _can_fuse(step: Step, work: Work) -> bool:
     row = work.row
-    is_plain = row.op.startswith("aten::") and not row.macs and not row.uncounted and not row.is_transfer
+    is_plain = row.op.startswith("aten::") and row.bytes > 0 and not (row.macs or row.uncounted or row.is_transfer)
     return is_plain and not work.reads_a_value and not _NOT_FUSED.search(row.op) and not step.is_compiled(work)
 
 
