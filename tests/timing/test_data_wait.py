@@ -1,5 +1,7 @@
 """The wait for batches in `flopwatch run`, `profile` and `Profiler`, with real DataLoaders on a simulated clock."""
 
+import gc
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -147,6 +149,7 @@ def test_stop_goes_on_until_the_workers_queue_is_used_up(run):
 def test_profile_and_profiler_set_the_wait_apart(simulated_time):
     model = Net()
     optimizer, loader = SlowOptimizer(model.parameters()), DataLoader(Slow(), batch_size=2)
+    gc.collect()  # A monitor of an earlier test may still be timing loaders.
     plain = DataLoader.__iter__
 
     def step():

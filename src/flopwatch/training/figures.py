@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch.distributed
 
@@ -22,10 +22,25 @@ _NO_SIGN = (
     "A step that shows no sign of change has the FLOPs of the last count. Other changes are found by a recount now "
     "and then, or after reset()."
 )
+_WHOLE_LOOP = "The whole loop adds the time between steps. The other rates are over the step time alone."
+_UNEXPLAINED = (
+    "No DataLoader accounts for {} of the time between steps. A hand-written loader would be there, as is logging."
+)
+_LONG_SHARE = 0.2
+_NO_BESIDE = (0, 0.0, 0, 0.0, 0, 0)
 _ZERO_SUMS = (0, 0.0, 0, 0, MatmulCost())
 
 _SHOWN_RANKS = 16
 _RANK_COLUMNS = ("Step time", "Matmul FLOPs", "MFU", "HFU", "Communicated")
+
+
+class Beside(NamedTuple):
+    """What differs from step to step beside the time, also where the work is the same. None is not known."""
+
+    between_steps: float | None = None
+    data_wait: float | None = None
+    masked_positions: int | None = None
+    padding_tokens: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +67,29 @@ class Figures:
     """The step was counted as well as timed, so it took longer than its like will."""
     estimated: bool = False
     """The FLOPs were inferred from other steps. The monitor's notes say why."""
+    between_steps: float | None = None
+    """The seconds from the end of the step before to this one's start. An evaluation that shows is left out."""
+    data_wait: float | None = None
+    """The seconds spent waiting for a DataLoader, in that gap or in the step."""
+    padding: float | None = None
+    """The share of the batches' positions that their masks hide."""
+
+    @property
+    def loop_seconds(self) -> float | None:
+        """The step with the gap before it: what a step takes by the clock."""
+        return None if self.between_steps is None else self.seconds + self.between_steps
+
+    @property
+    def loop_samples_per_second(self) -> float | None:
+        return units.ratio(self.samples, self.loop_seconds)
+
+    @property
+    def loop_tokens_per_second(self) -> float | None:
+        return units.ratio(self.tokens, self.loop_seconds)
+
+    @property
+    def loop_mfu(self) -> float | None:
+        return None if self.mfu is None else units.ratio(self.mfu * self.seconds, self.loop_seconds)
 
     @property
     def flops_per_second(self) -> float | None:
@@ -80,6 +118,12 @@ class Figures:
             "flops_per_second": self.flops_per_second,
             "samples_per_second": self.samples_per_second,
             "tokens_per_second": self.tokens_per_second,
+            "data_wait_seconds": self.data_wait,
+            "padding": self.padding,
+            "loop_seconds": self.loop_seconds,
+            "loop_samples_per_second": self.loop_samples_per_second,
+            "loop_tokens_per_second": self.loop_tokens_per_second,
+            "loop_mfu": self.loop_mfu,
             "flops_estimated": self.estimated,
             "uncounted_calls": sum(self.uncounted.values()) or None,
         }
@@ -92,8 +136,10 @@ class Averages:
     def __init__(self) -> None:
         self._sums: dict[tuple[bool, bool, bool], tuple[int, float, int, int, MatmulCost]] = {}
         """Steps, seconds, samples, tokens and cost, by whether the steps' cost is known, they train, and are fast."""
+        self._beside: dict[tuple[bool, bool, bool], tuple[int, float, int, float, int, int]] = {}
+        """The steps with a gap and its seconds, those with a wait and its seconds, positions, and hidden ones."""
 
-    def add(self, step: StepRecord, seconds: float) -> Averages:
+    def add(self, step: StepRecord, seconds: float, beside: Beside) -> Averages:
         kind = (step.cost is not None, step.training, not step.counted)
         steps, earlier_seconds, samples, tokens, cost = self._sums.get(kind, _ZERO_SUMS)
         self._sums[kind] = (
@@ -102,6 +148,15 @@ class Averages:
             samples + (step.samples or 0),
             tokens + (step.tokens or 0),
             cost if step.cost is None else cost.plus(step.cost),
+        )
+        gaps, between, waits, wait, positions, hidden = self._beside.get(kind, _NO_BESIDE)
+        self._beside[kind] = (
+            gaps + (beside.between_steps is not None),
+            between + (beside.between_steps or 0.0),
+            waits + (beside.data_wait is not None),
+            wait + (beside.data_wait or 0.0),
+            positions + (beside.masked_positions or 0),
+            hidden + (beside.padding_tokens or 0),
         )
         return self
 
@@ -112,6 +167,7 @@ class Averages:
             return None
         is_known, training, is_fast = kind = max(kinds)
         steps, seconds, samples, tokens, cost = self._sums[kind]
+        gaps, between, waits, wait, positions, hidden = self._beside[kind]
         return Figures(
             seconds=seconds / steps,
             matmul_flops=cost.matmul_flops // steps if is_known else None,
@@ -126,6 +182,9 @@ class Averages:
             training=training,
             counted=not is_fast,
             estimated=cost.estimated,
+            between_steps=units.ratio(between, gaps),
+            data_wait=units.ratio(wait, waits),
+            padding=units.ratio(hidden, positions),
         )
 
 
@@ -152,14 +211,27 @@ _LINES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "MFU": ("mfu", lambda fraction: units.share(fraction, 1)),
     "HFU": ("hfu", lambda fraction: units.share(fraction, 1)),
     "Communicated": ("communicated_bytes", units.size),
+    "Padding": ("padding", lambda fraction: units.share(fraction, 1)),
+    "Data wait": ("data_wait", units.seconds),
 }
+_LOOP_LINES: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "Whole loop": ("loop_seconds", units.seconds),
+    "Loop samples/s": ("loop_samples_per_second", _count),
+    "Loop tokens/s": ("loop_tokens_per_second", _count),
+    "Loop MFU": ("loop_mfu", lambda fraction: units.share(fraction, 1)),
+}
+
+
+def _has_gaps(shown: Iterable[Figures]) -> bool:
+    """Otherwise the loop's figures only repeat the step's."""
+    return any((each.between_steps or 0.0) > 0.01 * each.seconds for each in shown)
 
 
 def table_of(columns: Mapping[str, Figures]) -> Table:
     """A column for each set of figures. A line that has nothing to say in any of them is left out."""
     rows = [
         (label, *(_cell(figures, label) for figures in columns.values()))
-        for label, (name, _) in _LINES.items()
+        for label, (name, _) in (_LINES | _LOOP_LINES if _has_gaps(columns.values()) else _LINES).items()
         if label == "MFU" or any(getattr(figures, name) for figures in columns.values())
     ]
     for label, name in (("Slowed by counting", "counted"), ("FLOPs estimated", "estimated")):
@@ -171,11 +243,17 @@ def table_of(columns: Mapping[str, Figures]) -> Table:
 
 def assumptions_of(*shown: Figures) -> list[str]:
     """What holds for every loop, and so is printed, but is none of the notes."""
-    return [_NO_SIGN] if any(each.matmul_flops is not None and not each.counted for each in shown) else []
+    said = [_WHOLE_LOOP] * _has_gaps(shown)
+    longest = max(shown, key=lambda each: each.steps)
+    if (rest := (longest.between_steps or 0.0) - (longest.data_wait or 0.0)) > _LONG_SHARE * (
+        longest.loop_seconds or 0
+    ):
+        said.append(_UNEXPLAINED.format(units.seconds(rest)))
+    return said + [_NO_SIGN] * any(each.matmul_flops is not None and not each.counted for each in shown)
 
 
 def _cell(figures: Figures, label: str) -> str:
-    name, show = _LINES[label]
+    name, show = (_LINES | _LOOP_LINES)[label]
     value = getattr(figures, name)
     return units.NOT_MEASURED if value is None else show(value)
 
@@ -241,6 +319,11 @@ def gather_job(figures: Figures | None, notes: Sequence[str], group: Any, model_
             return None
         return units.ratio(sum(getattr(each, name) * each.seconds for each in active), len(active) * seconds)
 
+    def known(name: str) -> list[float]:
+        return [value for figures in active if (value := getattr(figures, name)) is not None]
+
+    loop_seconds = max(known("loop_seconds"), default=None)
+    padded = [(each.padding, each.tokens or 1) for each in active if each.padding is not None]
     return Job(
         seconds=seconds,
         matmul_flops=added("matmul_flops"),
@@ -255,6 +338,9 @@ def gather_job(figures: Figures | None, notes: Sequence[str], group: Any, model_
         training=any(figures.training for figures in active),
         counted=any(figures.counted for figures in active),
         estimated=any(figures.estimated for figures in active),
+        between_steps=None if loop_seconds is None else max(loop_seconds - seconds, 0.0),
+        data_wait=max(known("data_wait"), default=None),
+        padding=units.ratio(sum(share * tokens for share, tokens in padded), sum(tokens for _, tokens in padded)),
         ranks=ranks,
         slowest_rank=slowest,
         notes=_attributed(

@@ -48,10 +48,14 @@ class FlopwatchCallback(MonitoringCallback, Callback):  # type: ignore[misc,vali
         self._drop_step()  # A module's own on_train_batch_start may end the epoch.
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end_run()
         self._log(trainer)
 
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end_evaluation()
+
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._drop_step()
+        self._end_run()
 
     def _log(self, trainer: Any) -> None:
         """Not through `pl_module.log`, which would copy each number to the device and back."""

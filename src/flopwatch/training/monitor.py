@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import numbers
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -16,15 +17,44 @@ from flopwatch.render import units
 from flopwatch.render.document import Section, Text
 from flopwatch.report.records import Attention
 from flopwatch.report.report import Report
+from flopwatch.state.padding import MaskCount, totals
 from flopwatch.timing.clock import Clock, Mark, clock_for, clock_of
 from flopwatch.torch_internals.modules import unwrapped
 from flopwatch.training.costs import MatmulCost, PeakFlops, Peaks, StepRecord
-from flopwatch.training.figures import NO_STEP, Averages, Figures, Job, Printable, assumptions_of, gather_job, table_of
+from flopwatch.training.figures import (
+    NO_STEP,
+    Averages,
+    Beside,
+    Figures,
+    Job,
+    Printable,
+    assumptions_of,
+    gather_job,
+    table_of,
+)
+from flopwatch.training.loop import Loop, Turn
 from flopwatch.training.notes import Notes
 from flopwatch.training.step_counter import StepCounter
 
 _BATCH = 32
 _USERS_FRAME = 3  # Above `step` and its context manager.
+
+
+class _Pending(NamedTuple):
+    """A step that the device may not have finished."""
+
+    clock: Clock
+    start: Mark
+    end: Mark
+    step: StepRecord
+    given: dict[str, Any]
+    turn: Turn
+    padding: list[MaskCount]
+
+    def beside(self) -> Beside:
+        gap_start, waits = self.turn
+        between = None if gap_start is None else self.clock.between(gap_start, self.start)
+        return Beside(between, None if waits is None else sum(each.seconds() for each in waits), *totals(self.padding))
 
 
 class Monitor(Printable):
@@ -36,7 +66,7 @@ class Monitor(Printable):
             or a `Hardware`. By default it is detected, for the dtypes that the matmuls run in.
         attention: "masked" counts only the query-key pairs that masks allow.
 
-    Between steps nothing is attached to the model.
+    Between steps nothing is attached to the model. DataLoaders are timed for as long as the monitor lives.
     """
 
     def __init__(self, model: nn.Module, peak_flops: PeakFlops = None, attention: Attention = "dense") -> None:
@@ -48,6 +78,8 @@ class Monitor(Printable):
         self._peaks = Peaks(peak_flops, self._notes)
         self._is_in_step = False
         self._interval: Averages
+        self._loop = Loop(model)
+        weakref.finalize(self, self._loop.stop)
         self.reset()
 
     @contextmanager
@@ -65,6 +97,9 @@ class Monitor(Printable):
         try:
             start = self._guarded(self._begin)
             yield
+        except BaseException:
+            self._loop.forget_gap()
+            raise
         finally:
             self._is_in_step = False
             seen = self._guarded(self._counter.close)
@@ -132,9 +167,10 @@ class Monitor(Printable):
             raise FlopwatchError("A Monitor cannot be reset inside a step. Reset it after the `with` block.")
         self._counter = StepCounter(self._model, self._options, self._peaks, self._notes)
         self._clock: Clock | None = None
-        self._pending: deque[tuple[Clock, Mark, Mark, StepRecord, dict[str, Any]]] = deque()
+        self._pending: deque[_Pending] = deque()
         self._latest_step = StepRecord()
-        self._last: tuple[StepRecord, float] | None = None
+        self._last: tuple[StepRecord, float, Beside] | None = None
+        self._loop.stop()
         self._all = Averages()
         self._interval = Averages()
 
@@ -164,6 +200,7 @@ class Monitor(Printable):
             device, weight = self._counter.device, next(self._model.parameters(), None)
             is_the_weights = device is None or (weight is not None and weight.device == device)
             self._clock = clock_of(self._model) if is_the_weights else clock_for(device)
+        self._loop.begin_step(self._clock)
         self._counter.begin()
         return self._clock, self._clock.mark()
 
@@ -171,24 +208,27 @@ class Monitor(Printable):
         clock, start = started
         end = clock.mark()
         step = self._guarded(self._counter.finish, seen) or StepRecord()
-        self._pending.append((clock, start, end, step, given))
+        self._pending.append(_Pending(clock, start, end, step, given, self._loop.end_step(end), self._counter.padding))
         if step.counted:
             self._clock = None  # The work may have moved to another device.
         # Adding up is cheaper in batches. A step of a new kind is looked at soon, in case it calls for a warning.
         if step is not self._latest_step or len(self._pending) >= _BATCH:
             self._collect(wait=step.counted)
+        if step.counted:
+            self._loop.restart_gap()  # Pricing a count is no part of the next step.
         self._latest_step = step
 
     def _collect(self, wait: bool = False) -> None:
         """Take in the steps that the device has finished."""
-        while self._pending and (wait or self._pending[0][0].has_reached(self._pending[0][2])):
-            clock, start, end, step, given = self._pending.popleft()
+        while self._pending and (wait or self._pending[0].clock.has_reached(self._pending[0].end)):
+            clock, start, end, step, given, *_ = pending = self._pending.popleft()
             if given:
                 counts: dict[str, Any] = {name: int(amount) for name, amount in given.items()}
                 step = step._replace(**counts)
-            self._last = _, seconds = step, clock.between(start, end)
-            self._all.add(step, seconds)
-            self._interval.add(step, seconds)
+            seconds = clock.between(start, end)
+            self._last = step, seconds, pending.beside()
+            self._all.add(*self._last)
+            self._interval.add(*self._last)
             if step.cost is not None and step.cost.least_seconds > seconds > 0:
                 self._warn_of_the_peak(step.cost, seconds)
 
@@ -228,9 +268,18 @@ class MonitoringCallback:
         return {**vars(self), "monitor": None, "_step": ExitStack()}
 
     def _begin_run(self, model: nn.Module) -> Monitor:
-        self._drop_step()
+        self._end_run()
         self.monitor = Monitor(model, self.peak_flops, self.attention)
         return self.monitor
+
+    def _end_run(self) -> None:
+        self._drop_step()
+        if self.monitor is not None:
+            self.monitor._loop.stop()
+
+    def _end_evaluation(self) -> None:
+        if self.monitor is not None:
+            self.monitor._loop.restart_gap()
 
     def _begin_step(self) -> None:
         self._drop_step()

@@ -15,6 +15,7 @@ from torch import nn
 from flopwatch.capture import Options, Proceed
 from flopwatch.errors import MonitorFailureWarning
 from flopwatch.report.report import Report
+from flopwatch.state.padding import MaskCount, padding_of
 from flopwatch.torch_internals.modules import is_compiled, mode_count, parallel_devices, walk
 from flopwatch.training.around import Around
 from flopwatch.training.budget import Budget, NodeAliases
@@ -85,6 +86,8 @@ class StepCounter:
         self.report: Report | None = None
         self.device: torch.device | None = None
         """Where the latest count found most of the matmuls."""
+        self.padding: list[MaskCount] = []
+        """Of the calls of the step that began last."""
         self._model = model
         self._options = options
         self._peaks = peaks
@@ -111,6 +114,7 @@ class StepCounter:
         self._live: LiveCount | None = None
 
     def begin(self) -> None:
+        self.padding = []
         if self._has_failed:
             return
         self._counts_from_start = self._budget.begin(time.perf_counter()) or self._must_search
@@ -168,6 +172,9 @@ class StepCounter:
             self._around.gaps.append(self._new_nodes())
             called = self._called(module)
             call = self._describe(called, module, rerun, args, kwargs)
+            if kwargs or len(args) != 1 or type(args[0]) is not torch.Tensor:
+                function = rerun.function if isinstance(rerun, FunctionCall) else module
+                self.padding += padding_of(function, args, kwargs, to_host=True)
             # A mode that the user entered in the step must be the top one when it is left.
             may_count = self._live is None and not self._replays and mode_count() == self._modes_at_start
             may_be_new = may_count and (index >= len(usual) or usual[index][0] != call.signature)

@@ -12,6 +12,8 @@ from transformers import Trainer, TrainerCallback
 from flopwatch.overriding import overriding
 from flopwatch.training.monitor import MonitoringCallback
 
+_AT_THE_END = ("mfu", "hfu", "loop_mfu", "data_wait_seconds", "padding")
+
 
 class FlopwatchCallback(MonitoringCallback, TrainerCallback):  # type: ignore[misc]
     """Each training log gets the mean of the optimizer steps since the one before. The arguments are `Monitor`'s."""
@@ -36,12 +38,18 @@ class FlopwatchCallback(MonitoringCallback, TrainerCallback):  # type: ignore[mi
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._drop_step()  # Training may be stopped between two micro-batches.
 
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._end_evaluation()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._end_run()
+
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if self.monitor is None or not logs:
             return
         metrics = self.monitor.interval_metrics() if "loss" in logs else {}
         if "train_runtime" in logs and (running := self.monitor.running) is not None:
-            metrics = {f"train_{name}": value for name, value in running.metrics().items() if name in ("mfu", "hfu")}
+            metrics = {f"train_{name}": value for name, value in running.metrics().items() if name in _AT_THE_END}
         metrics = {name: value for name, value in metrics.items() if name not in logs}
         logs.update(metrics)
         if state.log_history:  # The Trainer has already copied the logs there.
@@ -52,7 +60,7 @@ class FlopwatchCallback(MonitoringCallback, TrainerCallback):  # type: ignore[mi
         try:
             return training_step(*args, **kwargs)
         except BaseException:
-            self._drop_step()
+            self._end_run()
             raise
 
 
