@@ -1,4 +1,6 @@
 import os
+import signal
+import threading
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,6 +18,16 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 def private_cache(tmp_path_factory):
     """Measured peaks stay out of the user's cache, in subprocesses too."""
     os.environ["FLOPWATCH_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def heeding_ctrl_c():
+    """A shell starts a background job with SIGINT ignored."""
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("signals reach only the main thread")
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 def pytest_runtest_setup(item):

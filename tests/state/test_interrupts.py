@@ -4,7 +4,6 @@ import gc
 import random
 import signal
 import sys
-import threading
 
 import pytest
 import torch
@@ -14,6 +13,8 @@ import flopwatch as fw
 from flopwatch.capture import PATCHES
 from tests.state.test_no_trace import process_state
 from tests.timing.simulated import HARDWARE
+
+pytestmark = pytest.mark.usefixtures("heeding_ctrl_c")
 
 
 class Model(nn.Module):
@@ -30,16 +31,6 @@ class Model(nn.Module):
             self.past.append(self.hidden[0](self.layers(x)))
         self.calls += 1
         return self.past[-1]
-
-
-@pytest.fixture(autouse=True)
-def heeding_ctrl_c():
-    """A shell starts a background job with SIGINT ignored."""
-    if threading.current_thread() is not threading.main_thread():
-        pytest.skip("signals reach only the main thread")
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
 
 
 def interrupted(run, at):

@@ -465,7 +465,7 @@ def test_workers_give_the_same_reports_with_the_user_s_rules(processes):
     assert [process.poll() is None for process in processes] == [False, False]
 
 
-def test_ctrl_c_ends_the_workers(processes):
+def test_ctrl_c_ends_the_workers(processes, heeding_ctrl_c):
     with_custom_operators()
     fw.rule("mylib::scan")(lambda call: signal.raise_signal(signal.SIGINT))
 
