@@ -66,6 +66,13 @@ def is_compiled_wrapper(module: torch.nn.Module) -> bool:
     return _EVAL_FRAME in sys.modules and isinstance(module, sys.modules[_EVAL_FRAME].OptimizedModule)
 
 
+def is_compiled_function(function: object) -> bool:
+    """A method that is decorated with `torch.compile` is one too."""
+    if _EVAL_FRAME not in sys.modules or not inspect.isfunction(plain := getattr(function, "__func__", function)):
+        return False
+    return plain.__code__.co_name == "compile_wrapper"
+
+
 def telling_of_entry(plain: Callable[[], bool], tell: Callable[[bool], None]) -> Callable[[], bool]:
     """A replacement for COMPILED_ENTRY. `tell` gets False if the code is to run eagerly."""
 
