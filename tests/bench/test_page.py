@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from flopwatch.bench import BenchmarkOperator, register_benchmark, register_x_val
+from flopwatch.bench.metrics import Latency
 from tests.bench.operators import run
 from tests.html.browser import PHONE, chromium, open_page  # noqa: F401
 
@@ -55,6 +56,20 @@ def test_the_plot_has_tflops_against_size(operator, open_page, page_of):  # noqa
     assert page.locator("#tflops .legend li").all_inner_texts() == ["matmul", MARKUP]
     assert "OOM" in page.inner_text("#table")
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+
+
+def test_headings_and_ticks_have_units_and_the_axis_fits_the_times(open_page, page_of):  # noqa: F811
+    output = run(Squares, metrics="latency")
+    for side, metrics in output.result:
+        metrics["matmul"].latency = metrics["small_only"].latency = Latency([side**3 / 1000])
+
+    page = open_page(page_of(output))
+
+    assert page.inner_text("h1").startswith("Benchmark: ")
+    assert page.locator("h2").all_text_contents() == ["Latency", "Latency, in ms"]
+    # From 64 us to 262 ms.
+    ticks = {"Time per call (log scale)", "100 us", "1 ms", "10 ms", "100 ms"}
+    assert ticks <= set(page.locator("#latency text").all_text_contents())
 
 
 def test_one_input_and_an_x_value_that_repeats(open_page, page_of):  # noqa: F811

@@ -45,19 +45,19 @@ def open_page(chromium, tmp_path):
             problems.append(message.text)
 
     def on_request(request):
-        if request.url not in opened:
+        if request.url.partition("#")[0] not in opened:
             problems.append(f"requested {request.url}")
 
     def on_error(error):
         problems.append(str(error))
 
-    def open_(html, viewport=LAPTOP, color_scheme="light"):
+    def open_(html, viewport=LAPTOP, color_scheme="light", fragment=""):
         path = tmp_path / f"page-{len(opened)}.html"
         path.write_text(html, encoding="utf-8")
         opened.append(path.as_uri())
         page.set_viewport_size(viewport)
         page.emulate_media(color_scheme=color_scheme)
-        page.goto(opened[-1])
+        page.goto(opened[-1] + fragment)
         return page
 
     listeners = {"console": on_console, "request": on_request, "pageerror": on_error}

@@ -41,6 +41,29 @@ def timed():
     )
 
 
+def layered(layers=6):
+    """Each layer's attention has two products in 3 ms and 5 ms. Only the first layer's `mlp` takes 4 ms, not 1 ms."""
+    rows, modules = [], [ModuleRecord("", "Net"), ModuleRecord("layers", "ModuleList")]
+    for number in range(layers):
+        layer = f"layers.{number}"
+        modules += [ModuleRecord(layer, "Block"), ModuleRecord(f"{layer}.attention", "Attention")]
+        modules.append(ModuleRecord(f"{layer}.mlp", "Linear", 1, 1000, 1000))
+        rows += [
+            linear(f"{layer}.attention", 10**9, 0.003, "8x16, 16x32"),
+            linear(f"{layer}.attention", 10**9, 0.005, "8x32, 32x64"),
+            Row(f"{layer}.attention", "forward", OVERHEAD, calls=0, seconds=0.0001),
+            linear(f"{layer}.mlp", 10**8, 0.001 if number else 0.004, "8x32, 32x64"),
+        ]
+    rows.append(Row("", "forward", "aten::add", "8x64", "float32", other_flops=512, bytes=4096, seconds=0.002))
+    return Report(
+        rows=tuple(rows),
+        modules=tuple(modules),
+        run=Run(model="Net", device="cpu"),
+        timing=Timing(method="Made up."),
+        hardware=DEVICE,
+    )
+
+
 def memory():
     return Memory(
         parameters=100 * MIB,

@@ -65,7 +65,7 @@ def test_sections_appear_with_their_data(open_page):
         html_page(replace(report, rows=report.rows + more, modules=modules, run=run, memory=pages.memory()))
     )
 
-    expected = "summary uncounted ranking breakdown roofline memory modules operators collectives"
+    expected = "summary uncounted changes ranking breakdown roofline memory modules operators collectives"
     assert sections(page) == expected.split()
     for section, phrases in {
         "summary": ["512 MiB", "50.0% of them per token", "Routing is balanced."],
@@ -91,14 +91,12 @@ def test_reports_with_little_in_them_still_draw(open_page):
     assert 'data-measure="Time"' not in html_page(by_phase)
 
 
-def test_the_ranking_leads_with_the_most_lost_and_links_to_the_tree(open_page):
+def test_the_ranking_leads_with_the_most_lost(open_page):
     page = open_page(html_page(pages.timed()))
 
     # stem: 50 ms less 1 ms of traffic. blocks: 3 x (10 ms less 2 ms of arithmetic). head: 15 ms less 2 ms.
     assert page.locator("#ranking .name").all_text_contents() == ["stem", "blocks.0-2.proj", "head", "(root)"]
     assert page.locator("#ranking .strong").all_text_contents() == ["49.0 ms", "24.0 ms", "13.0 ms", "5.00 ms"]
-    page.click("#ranking >> text=blocks.0-2.proj")
-    assert page.evaluate("document.activeElement.cells[0].title") == "blocks.0.proj"
 
 
 def test_sorting(open_page):
@@ -115,26 +113,6 @@ def test_sorting(open_page):
     ]:
         page.press(f'#modules th button:text-is("{header}")', "Enter")
         assert top_level(page) == expected
-
-
-def test_search(open_page):
-    page = open_page(html_page(pages.timed()))
-
-    for query, expected in {
-        "HEAD": ["Net", "head"],
-        "32x777": ["Net", "head", "aten::mm"],
-        "blocks.1": ["Net", "blocks", "1"],
-        "blocks.*.proj linear": ["Net", "blocks", "0", "proj", "1", "proj", "2", "proj"],
-        "blocks.0-2.proj linear": ["Net", "blocks", "0", "proj", "1", "proj", "2", "proj"],
-        "blocks.0,2.proj": ["Net", "blocks", "0", "proj", "2", "proj"],
-        "blocks.1,...,30.proj": ["Net", "blocks", "1", "proj", "2", "proj"],
-        "blocks.10-12": [],
-        "[(0-2\\": [],
-        "[(": [],
-    }.items():
-        page.fill("input[type=search]", query)
-        assert names(page) == expected
-    assert page.inner_text("[role=status]") == "Nothing matches."
 
 
 def test_folding_and_merging(open_page):
@@ -160,6 +138,26 @@ def test_the_icicle_switches_and_zooms(open_page):
     assert [widths(page).get(name) for name in ("blocks", "blocks.0-2.proj", "head")] == [1, 1, None]
     page.click(".trail >> text=Net")
     assert widths(page)["head"] == 0.75
+
+
+def test_escape_zooms_out_wherever_the_focus_is_and_merging_keeps_the_zoom(open_page):
+    page = open_page(html_page(pages.timed()))
+    trail = page.locator(".trail button").all_text_contents
+
+    page.click('.icicle [aria-label^="blocks.0-2.proj,"]')
+    page.uncheck("#breakdown .merge")
+    assert trail() == ["Net", "blocks", "0", "proj"]
+    press(page, "Escape")  # The focus is on the checkbox.
+    assert trail() == ["Net", "blocks", "0"]
+    page.click("h1")
+    press(page, "Escape")
+    assert trail() == ["Net", "blocks"]
+
+    page.click('.icicle [aria-label^="blocks.2,"]')
+    page.check("#breakdown .merge")
+    assert trail() == ["Net", "blocks", "0-2"]
+    page.uncheck("#breakdown .merge")
+    assert trail() == ["Net", "blocks", "2"]
 
 
 def test_the_roofline_is_log_log(open_page):
@@ -201,6 +199,14 @@ def test_the_theme_follows_the_system_and_the_switch(open_page):
     assert page.evaluate(red) < 50
     page.click("#theme")
     assert page.evaluate(red) > 200
+    page.reload()
+    assert (page.evaluate(red) > 200, page.inner_text("#theme")) == (True, "Dark")
+
+    page.click("#theme")  # Back to the system's, which it then follows again.
+    page.reload()
+    assert page.evaluate(red) < 50
+    page.emulate_media(color_scheme="light")
+    assert page.evaluate(red) > 200
 
 
 def test_nothing_sticks_out_of_a_phone(open_page):
@@ -226,7 +232,7 @@ def test_names_stay_text(open_page):
     assert page.inner_text("h1") == "</title><b>"
     assert set(odd) <= set(widths(page))
     assert page.locator("b:not(.name)").count() == 0
-    assert page.locator("script").count() == 2
+    assert page.locator("script").count() == 3
 
 
 def test_counts_beyond_a_double_are_exact(open_page):

@@ -44,8 +44,8 @@ def module_table(page):
 def test_the_device_comes_first_with_its_parts_as_a_bar(open_page):
     page = open_page(html_page(traced()))
 
-    expected = "device timeline steps idle kernels collectives summary uncounted ranking breakdown roofline modules"
-    assert sections(page) == [*expected.split(), "operators"]
+    expected = "device timeline changes steps idle kernels collectives summary uncounted ranking breakdown roofline"
+    assert sections(page) == [*expected.split(), "modules", "operators"]
     assert page.eval_on_selector_all(".bar a", "all => all.map(link => link.hash.slice(1))") == sections(page)
     widths = page.eval_on_selector_all(
         "#device .stack i", "all => all.map(i => i.offsetWidth / i.parentNode.offsetWidth)"
@@ -54,6 +54,17 @@ def test_the_device_comes_first_with_its_parts_as_a_bar(open_page):
     assert "25.0% of the compute time" in page.inner_text("#device")
     lane = page.locator(".lane.device").bounding_box()
     assert lane["y"] + lane["height"] < LAPTOP["height"]
+
+
+def test_escape_resets_the_timeline_from_its_buttons(open_page):
+    page = open_page(html_page(traced()))
+    page.wait_for_selector(".in-view:has-text('10.0 ms in view')")
+
+    page.click("[data-zoom='2']")
+    page.wait_for_selector(".in-view:has-text('5.00 ms in view')")
+    page.keyboard.press("Escape")
+
+    page.wait_for_selector(".in-view:has-text('10.0 ms in view')", timeout=5000)
 
 
 def test_rates_and_time_lost_are_over_priced_work(open_page):

@@ -9,7 +9,7 @@ import json
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import IO, Any, NamedTuple
 
@@ -18,18 +18,29 @@ from flopwatch.files import PathLike, check_writable, format_of, write_text
 from flopwatch.render import units
 from flopwatch.render.document import Cell, Fact, Section, Table, Text, as_text, printable
 from flopwatch.render.formats import csv_text
-from flopwatch.render.html import render_page
-from flopwatch.render.html.plots import Axis, Dot, Line, Plot
+from flopwatch.render.html import plots_page
+from flopwatch.render.html.axes import Label, size_axis, value_axis
+from flopwatch.render.html.plots import Dot, Line, Plot
 from flopwatch.render.markup import markdown_of
 from flopwatch.render.terminal import Layout, text_of
 
 FORMATS = (".csv", ".json", ".html", ".md")
 
 HEADINGS = {"tflops": "Throughput", "gbps": "Bandwidth", "latency": "Latency"}
+_AXES: dict[str, tuple[str, Label]] = {
+    "tflops": ("FLOPs per second", lambda tflops: units.flop_rate(1e12 * tflops)),
+    "gbps": ("Bytes per second", lambda gbps: units.byte_rate(1e9 * gbps)),
+    "latency": ("Time per call", lambda ms: units.seconds(ms / 1e3)),
+}
+_TABLE_TITLES = {
+    **{metric: f"{heading}, in {UNITS[metric]}" for metric, heading in HEADINGS.items()},
+    "walltime": "Wall time, in ms",
+    "flops": "FLOPs per call",
+    "speedup": "Speedup, as a factor over the baseline",
+    "accuracy": "Accuracy: 1 where the result matches the baseline's",
+    "roofline": "Share of the roofline",
+}
 _COLOURS = (0, 1, 2, 3, 5, 4)
-_MOST_TICKS = 12
-_LOG_FROM = 4
-"""Sizes that span more than this factor get a logarithmic axis."""
 
 
 class Column(NamedTuple):
@@ -148,16 +159,18 @@ class BenchmarkOperatorResult:
         return csv_text([self._table().headers, *lines], delimiter=";")
 
     def _html(self) -> str:
-        asked = {column.metric for column in self.columns}
+        asked = dict.fromkeys(column.metric for column in self.columns)
         labels = {column.implementation: column.label for column in self.columns if column.implementation}
         plots = {
-            metric: asdict(plot)
-            for metric in HEADINGS
+            metric: (heading, plot)
+            for metric, heading in HEADINGS.items()
             if metric in asked and (plot := plot_of(metric, self.result, self.x_label, self.labels, labels))
         }
-        return render_page(
-            "bench.html", title=self.title, data={"plots": plots}, scripts=["plot.js"], result=self, headings=HEADINGS
-        )
+        tables = []
+        for metric in asked:
+            headers = [self.x_label, *(each.label or metric for each in self.columns if each.metric == metric)]
+            tables.append(Section(_TABLE_TITLES.get(metric, metric), [Table(headers, self._table(metric).rows)]))
+        return plots_page(f"Benchmark: {self.title}", Section("", [self.facts(), *self.notes]), plots, tables)
 
     def json_text(self) -> str:
         name = f"tritonbench_{self.op_name}_{self.op_mode}"
@@ -224,6 +237,7 @@ def plot_of(
     """`labels` has those of the implementations, by name. None where no figure is known."""
     title, sizes = _sizes(inputs, x_title)
     rows = sorted(zip(sizes, x_labels, inputs, strict=True), key=lambda row: row[0])
+    y_title, amount = _AXES[metric]
     lines, dots, legend = [], [], []
     for index, (name, label) in enumerate(labels.items()):
         colour, dashed = _COLOURS[index % len(_COLOURS)], index >= len(_COLOURS)
@@ -231,15 +245,15 @@ def plot_of(
         for size, x_label, (_, metrics) in rows:
             if _is_amount(value := metrics[name].get(metric)):
                 points.append((size, float(value)))
-                text = f"{units.number(value)} {UNITS[metric]} at {x_title} = {x_label}"
+                text = f"{amount(value)} at {x_title} = {x_label}"
                 dots.append(Dot(size, float(value), colour, printable(label), printable(text)))
         if points:
             lines.append(Line(points, colour, dashed=dashed))
             legend.append((printable(label) + " (dashed)" * dashed, colour))
     if not dots:
         return None
-    x = _size_axis(printable(title), [(size, printable(label)) for size, label, _ in rows])
-    y = _axis_from_zero(UNITS[metric], max(dot.y for dot in dots))
+    x = size_axis(printable(title), [(size, printable(label)) for size, label, _ in rows])
+    y = value_axis(y_title, [dot.y for dot in dots], amount)
     return Plot(x=x, y=y, lines=lines, dots=dots, legend=legend, hint="Point at a dot, or use the arrow keys.")
 
 
@@ -251,26 +265,6 @@ def _sizes(inputs: Sequence[MeasuredInput], x_title: str) -> tuple[str, list[flo
         if all(_is_amount(size) and size > 0 for size in sizes) and len(set(sizes)) == len(sizes):
             return title, [float(size) for size in sizes]
     return x_title, [turn + 1.0 for turn in range(len(flops))]
-
-
-def _size_axis(title: str, ticks: Sequence[tuple[float, str]]) -> Axis:
-    low, high = ticks[0][0], ticks[-1][0]
-    shown = ticks[:: math.ceil(len(ticks) / _MOST_TICKS)]
-    is_even = math.isclose(ticks[len(ticks) // 2][0], low + (high - low) * (len(ticks) // 2) / max(len(ticks) - 1, 1))
-    if high > _LOG_FROM * low and not is_even:
-        margin = (high / low) ** 0.06
-        return Axis(title, low / margin, high * margin, shown, log=True)
-    margin = 0.06 * (high - low) or high
-    return Axis(title, low - margin, high + margin, shown)
-
-
-def _axis_from_zero(title: str, highest: float) -> Axis:
-    """In up to five round steps."""
-    least_step = (highest or 1) / 5
-    decade = 10 ** math.floor(math.log10(least_step))
-    step = next(factor * decade for factor in (1, 2, 5, 10) if factor * decade >= least_step)
-    ticks = [(step * index, f"{step * index:g}") for index in range(math.floor(highest / step) + 2)]
-    return Axis(title, 0, ticks[-1][0], ticks)
 
 
 def _is_amount(value: object) -> bool:

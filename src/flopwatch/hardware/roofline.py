@@ -243,6 +243,11 @@ class Roofline:
         """The same, with numbered layers that do the same work as one entry, since one change mends them all."""
         return list(self._merged_places)
 
+    def rows_of(self, place: Place) -> list[Row]:
+        """The rows that a place adds up."""
+        parts = {(module, place.phase, place.op) for module in place.modules}
+        return [row for row in self.report.rows if _timed_part(row, self._holders)[:3] in parts]
+
     def ranking(self, top: int | None = 5) -> list[Place]:
         """The first of the merged places, without those that lose nothing."""
         if top is not None and top < 0:

@@ -33,6 +33,7 @@ _BASES = {
     "listed": "as listed by its maker",
 }
 
+HOLDERS_HEADER = "Module holding most"
 _HOLDERS = 5
 _TENSORS = 8
 _LEAST_SHARE = 0.005
@@ -105,7 +106,7 @@ def _holders(tree: ModuleNode, peak: int, top: int) -> Table:
         (node.path or summary.ROOT_NAME, units.size(node.totals.held_bytes), share(node.totals.held_bytes, peak))
         for node in holders[:top]
     ]
-    return Table(("Module holding most", "At the peak", "Share"), rows)
+    return Table((HOLDERS_HEADER, "At the peak", "Share"), rows)
 
 
 def _chosen(memory: Memory, top: int) -> list[HeldTensors]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
@@ -40,6 +40,8 @@ class ModuleNode:
     is_own: bool = False
     repeats: int = 1
     """How many siblings were folded into this node. The totals cover them all."""
+    members: Sequence[ModuleNode] = ()
+    """In a folded tree, the nodes of the full one that it stands for."""
 
 
 def module_tree(report: Report) -> ModuleNode:
@@ -87,7 +89,7 @@ def _sum_children(parent: ModuleNode) -> None:
 def fold_repeats(root: ModuleNode) -> ModuleNode:
     """A copy of the tree in which numbered siblings of one build and one MAC count are a single node."""
     builds = _builds(root)
-    folded = replace(root)
+    folded = replace(root, members=[root])
     pending = [(folded, root.path, [root])]
     while pending:
         parent, parent_path, sources = pending.pop()
@@ -104,6 +106,7 @@ def fold_repeats(root: ModuleNode) -> ModuleNode:
                 [row for member in members for row in member.rows],
                 is_own=members[0].is_own,
                 repeats=len(group),
+                members=members,
             )
             parent.children.append(child)
             pending.append((child, child.path, members))

@@ -59,7 +59,7 @@ def pattern_of(path: str) -> str:
 def merged_path(paths: Iterable[str]) -> str:
     """One name, such as "layers.0-31.mlp", for paths or names that differ only in the numbers that end their parts.
 
-    The page's search (table.js) reads it back.
+    The page's search (search.js) reads it back.
     """
     levels = zip(*(path.split(".") for path in paths), strict=True)
     return ".".join(_range_name(set(names)) for names in levels)

@@ -6,7 +6,7 @@ A page puts `dataclasses.asdict(plot)` under a name in its data's "plots", and h
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -15,11 +15,10 @@ from flopwatch.hardware.roofline import Limit, Place, Roofline, row_peak_name
 from flopwatch.hardware.room import Room
 from flopwatch.render import units
 from flopwatch.render.document import printable
+from flopwatch.render.html.axes import Axis, log_axis, trimmed
 from flopwatch.render.memory import PART_NAMES
 from flopwatch.report.call import PHASES
 from flopwatch.report.records import OVERHEAD, PARTS, Memory, Part
-
-_MOST_TICKS = 9
 
 BOUND_SERIES = {"compute": 0, "memory": 1, "communication": 3, "overhead": 4, "unknown": 5}
 PART_SERIES: dict[Part, int] = dict(zip(PARTS, (0, 1, 2, 6, 3, 5, 7, 8, 4), strict=True))
@@ -31,15 +30,6 @@ _MOST_DOTS = 300
 # Of the longest place's time. Shorter ones would stretch the axes over decades that do not matter.
 _SMALLEST_DOT = 0.002
 _GREY = 4
-
-
-@dataclass(frozen=True)
-class Axis:
-    title: str
-    low: float
-    high: float
-    ticks: Sequence[tuple[float, str]] = ()
-    log: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,17 +74,6 @@ class Plot:
     height: int = 340
 
 
-def log_axis(title: str, values: Iterable[float], label: Callable[[float], str]) -> Axis:
-    """Around the values, which must be above 0, with a tick at each power of ten and at least two of them."""
-    exponents = [math.log10(value) for value in values]
-    low, high = min(exponents) - 0.3, max(exponents) + 0.3
-    if high - low < 2:
-        low, high = math.floor(low), math.ceil(high)
-    powers = range(math.ceil(low), math.floor(high) + 1)
-    ticks = [(float(10**power), label(10**power)) for power in powers[:: math.ceil(len(powers) / _MOST_TICKS)]]
-    return Axis(title, 10.0**low, 10.0**high, ticks, log=True)
-
-
 def roofline_plot(roofline: Roofline) -> Plot | None:
     """The places that take longest. Where nothing was timed, each lies on the roof that it could reach."""
     is_timed = roofline.total.seconds is not None
@@ -116,7 +95,8 @@ def roofline_plot(roofline: Roofline) -> Plot | None:
     bandwidth = roofline.hardware.bandwidth
     ridges = [peak / bandwidth for peak in peaks]
     x = log_axis("FLOPs per byte", [*(dot.x for dot in dots), min(ridges) / 3, max(ridges) * 3], _plain)
-    y = log_axis("Achieved rate" if is_timed else "Best possible rate", [*(dot.y for dot in dots), *peaks], _rate)
+    rates = [*(dot.y for dot in dots), *peaks]
+    y = log_axis("Achieved rate" if is_timed else "Best possible rate", rates, trimmed(units.flop_rate))
     foot = max(x.low, y.low / bandwidth)
     lines = [Line([(foot, foot * bandwidth), (max(ridges), max(peaks)), (x.high, max(peaks))], _GREY, filled=True)]
     for peak, names in peaks.items():
@@ -233,9 +213,3 @@ def _dot(place: Place, duration: float, longest: float) -> Dot:
 
 def _plain(value: float) -> str:
     return f"{value:,}" if value >= 1 else f"{value:g}"
-
-
-def _rate(value: float) -> str:
-    """A power of ten needs no decimals."""
-    digits, _, unit = units.flop_rate(value).partition(" ")
-    return f"{float(digits.replace(',', '')):g} {unit}"

@@ -21,12 +21,18 @@ class Icicle {
     for (const each of this.switches) each.addEventListener("click", () => this.measureBy(each));
     this.chart.addEventListener("keydown", (event) => this.onKey(event));
     onWidthChange(this.chart, () => this.draw());
+    onEscape(section, () => this.top.parent, () => this.zoom(this.top.parent));
     this.top = MERGED_TREE[0];
     this.measureBy(this.switches[0]);
   }
 
+  // The zoom stays. Merging and then parting again comes back to the same one of like blocks.
   show(tree) {
-    this.top = tree[0];
+    while (this.top.kind === "bundle") this.top = this.top.parent;
+    const next = this.before?.merged === this.top ? this.before : counterpart(this.top, tree);
+    this.before = this.top;
+    this.top = next;
+    while (this.top.parent && !this.size(this.top)) this.top = this.top.parent;
     this.draw();
   }
 
@@ -139,7 +145,6 @@ class Icicle {
       ArrowRight: () => this.focus(level[level.indexOf(block) + 1]),
       ArrowUp: () => this.focus(block.parent),
       ArrowDown: () => this.focus(this.levels[block.depth + 1]?.find((each) => each.parent === block)),
-      Escape: () => this.zoom(this.top.parent),
     }[event.key];
     if (!action || event.altKey || event.metaKey) return;
     event.preventDefault();

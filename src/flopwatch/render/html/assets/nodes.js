@@ -36,3 +36,13 @@ function lineage(node) {
 
 const FULL_TREE = linked(DATA.tree);
 const MERGED_TREE = DATA.mergedTree ? linked(DATA.mergedTree) : FULL_TREE;
+
+DATA.twins.forEach((twin, index) => {
+  FULL_TREE[index].merged = MERGED_TREE[twin];
+  (MERGED_TREE[twin].members ??= []).push(FULL_TREE[index]);
+});
+
+// The node of `tree` that stands for this one. Of merged blocks it is the first.
+function counterpart(node, tree) {
+  return (tree === MERGED_TREE ? node.merged : node.members?.[0]) ?? node;
+}

@@ -16,8 +16,9 @@ class Plot {
     this.chosen = -1;
     this.svg = shape("svg", { role: "img", tabindex: 0, "aria-label": `${plot.y.title} against ${plot.x.title}` });
     this.readout = element("p", { class: "readout", "aria-live": "polite" }, plot.hint);
-    const keys = plot.legend.map(([label, series]) => element("li", { class: `key series-${series}` }, label));
-    host.append(element("ul", { class: "legend" }, ...keys), this.svg, this.readout);
+    this.keys = plot.legend.map(([label, series]) => element("li", { class: `key series-${series}` }, label));
+    this.legend = element("ul", { class: "legend" });
+    host.append(this.legend, this.svg, this.readout);
 
     for (const type of ["pointermove", "pointerdown"]) this.svg.addEventListener(type, (event) => this.point(event));
     // The hint says what the plot leaves out, so it comes back. A finger leaves whenever it is lifted.
@@ -41,6 +42,8 @@ class Plot {
     // The first dots matter most, so they are drawn last, on top.
     const lines = plot.lines.flatMap((line) => this.line(line, box));
     svg.replaceChildren(...this.axes(box), ...this.bands(), ...lines, ...[...this.dots].reverse());
+    this.legend.replaceChildren(...this.keys);
+    for (const line of plot.lines) if (line.label) this.label(line, box);
     this.dots[this.chosen]?.classList.add("chosen");
   }
 
@@ -81,13 +84,31 @@ class Plot {
     const points = line.points.map(([x, y]) => [this.x(x), this.y(y)]);
     const [first, last] = [points[0], points.at(-1)];
     const series = line.series === null ? "limit" : `series-${line.series}`;
-    // A curve starts low, so a limit's label is clear of it on the left.
-    const anchor = line.series === null ? { x: first[0] + 4 } : { x: last[0] - 2, "text-anchor": "end" };
     return [
       line.filled && shape("polygon", { class: `area ${series}`, points: [[first[0], bottom], ...points, [last[0], bottom]].join(" ") }),
       shape("polyline", { class: `line ${series}${line.dashed ? " dashed" : ""}`, points: points.join(" ") }),
-      line.label && shape("text", { class: "label", y: last[1] - 6, ...anchor }, line.label),
     ].filter(Boolean);
+  }
+
+  // A level line's label takes the nearest place by it that is free of dots and text, or else goes into the legend.
+  label(line, { left, right, bottom }) {
+    const taken = [...this.svg.querySelectorAll(".dot, text")].map((each) => each.getBBox());
+    const text = this.svg.appendChild(shape("text", { class: "label" }, line.label));
+    const { y: rise, width, height } = text.getBBox();
+    const [start, level] = [this.x(line.points[0][0]), this.y(line.points[0][1])];
+    const places = [];
+    for (let x = Math.max(left + 4, start - width - 16); x <= right - width; x += 4) places.push(x);
+    // A curve starts low, so a limit's label is clear of it on the left.
+    if (line.series !== null) places.reverse();
+    const isFree = (x, top) =>
+      top + height <= bottom &&
+      taken.every((box) => box.x > x + width + 2 || box.x + box.width < x - 2 || box.y > top + height || box.y + box.height < top);
+    for (const y of [level - 6, level + 14, level - 17, level + 25]) {
+      const x = places.find((each) => y + rise >= 0 && isFree(each, y + rise));
+      if (x !== undefined) return filled(text, { x, y }, []);
+    }
+    text.remove();
+    this.legend.append(element("li", { class: "faint" }, `Dashed line, ${line.label}`));
   }
 
   point(event) {

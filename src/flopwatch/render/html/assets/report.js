@@ -3,7 +3,9 @@
 function startReport() {
   const chartSection = document.getElementById("breakdown");
   const icicle = chartSection && new Icicle(chartSection);
-  const table = new ModuleTable(document.getElementById("modules"));
+  const table = new ModuleTable(document.getElementById("modules"), () => links.note());
+  const links = new Links(table);
+  onEscape(table.section, () => table.selection, () => table.banner.querySelector("a").click());
   const mergeBoxes = document.querySelectorAll("input.merge");
 
   function merge(isMerged) {
@@ -13,14 +15,6 @@ function startReport() {
     table.show(tree);
   }
   for (const box of mergeBoxes) box.addEventListener("change", () => merge(box.checked));
-
-  for (const link of document.querySelectorAll("[data-module]")) {
-    link.addEventListener("click", () => {
-      const find = (tree) => tree.find((node) => node.path === link.dataset.module);
-      if (!find(table.tree)) merge(false);
-      table.reveal(find(table.tree));
-    });
-  }
 
   addEventListener("keydown", (event) => {
     if (event.key !== "/" || event.target === table.search || event.ctrlKey || event.metaKey) return;

@@ -1,38 +1,86 @@
 // The module tree as a table that sorts, searches and folds. Only one page of its rows is in the document at a time.
+// In place of the tree it can show a selection: the figure behind a link, with its parts (selections.py).
 
 const PAGE_ROWS = 100;
 const FIRST_ROWS = 24;
+const SELECTIONS = new Map(Object.entries(DATA.selections));
+// A selection is made of work, and these belong to modules.
+const MODULE_COLUMNS = ["Parameters", "Memory"];
 
 class ModuleTable {
-  constructor(section) {
+  // `onChange` hears when the reader changes the state.
+  constructor(section, onChange) {
+    this.section = section;
     this.body = section.querySelector("tbody");
     this.search = section.querySelector("input[type=search]");
     this.status = section.querySelector("[role=status]");
+    this.banner = section.querySelector(".selected");
+    this.parents = section.querySelector(".parents bdi");
     this.headers = [...section.querySelectorAll("th")];
     this.pageButtons = [...section.querySelectorAll("[data-page]")];
-    this.order = null;
+    this.chooser = new ColumnChooser(section.querySelector("table"));
+    section.querySelector(".above").append(this.chooser.menu);
+    this.tree = MERGED_TREE;
+    this.folds = firstLevels(this.tree[0]);
 
-    this.search.addEventListener("input", () => this.show(this.tree));
+    const change = (fields) => {
+      this.enter({ ...this.state, ...fields });
+      onChange();
+    };
+    this.search.addEventListener("input", () => change({ find: this.search.value, show: null, column: null }));
+    this.headers.forEach((header, index) => header.addEventListener("click", () => change({ order: this.nextOrder(index - 1) })));
     this.body.addEventListener("click", (event) => this.onClick(event));
     this.body.addEventListener("keydown", (event) => this.onKey(event));
-    this.headers.forEach((header, index) => header.addEventListener("click", () => this.sortBy(index - 1)));
     for (const each of this.pageButtons) each.addEventListener("click", () => this.turnPage(Number(each.dataset.page)));
-    section.querySelector("#unfold").addEventListener("click", () => this.restart(new Set(this.nodes)));
-    section.querySelector("#fold").addEventListener("click", () => this.restart(new Set([this.nodes[0]])));
-    this.show(MERGED_TREE);
+    section.querySelector("#unfold").addEventListener("click", () => this.unfold(this.nodes));
+    section.querySelector("#fold").addEventListener("click", () => this.unfold([this.nodes[0]]));
+    for (const type of ["scroll", "resize"]) addEventListener(type, () => this.nameParents(), { passive: true });
+    this.enter({});
   }
 
-  // A search looks through the full tree, since a merged one has no "layers.17".
+  // The state is plain data, for the browser's history: a search or a selection's key, a column to point out, an order.
+  enter({ find = "", show = null, column = null, order = null }) {
+    const isSame = this.state?.find === find && this.state.show === show;
+    this.state = { find, show, column, order };
+    if (this.search.value !== find) this.search.value = find;
+    for (const header of this.headers) header.removeAttribute("aria-sort");
+    if (order) this.headers[order.column + 1].setAttribute("aria-sort", order.sign > 0 ? "ascending" : "descending");
+    this.pointedOut = COLUMNS.findIndex((each) => each.label === column);
+    if (!isSame) {
+      if (this.pointedOut >= 0) this.chooser.wanted = this.pointedOut + 1;
+      this.choose();
+    }
+    this.list();
+    this.draw(0);
+  }
+
+  // Picks the nodes for the state, and which of them are unfolded.
+  choose() {
+    const { find, show } = this.state;
+    this.selection = SELECTIONS.get(show);
+    this.found = this.selection ? null : search(find, this.tree);
+    this.nodes = this.selection ? linked(this.selection.entries) : (this.found?.tree ?? this.tree);
+    this.marked = this.found?.matches ?? new Set(this.nodes[0].children.filter((node) => node.name === this.selection?.marked));
+    if (this.selection) this.open = new Set([this.nodes[0], ...this.marked]);
+    else this.open = this.found ? new Set(this.found.ancestors) : this.folds;
+    this.chooser.absent = [...COLUMNS.keys()]
+      .filter((column) => this.selection && MODULE_COLUMNS.includes(COLUMNS[column].label))
+      .map((column) => column + 1);
+    this.banner.hidden = show === null;
+    this.banner.firstChild.textContent = this.selection ? "One figure, and the parts that it adds up." : "This report has no such figure.";
+  }
+
   show(tree) {
-    const words = this.search.value.toLowerCase().split(/\s+/).filter(Boolean);
     this.tree = tree;
-    this.nodes = words.length ? FULL_TREE : tree;
-    this.found = words.length ? matching(this.nodes, words) : null;
-    this.restart(this.found ? new Set(this.found.ancestors) : firstLevels(tree[0]));
+    this.folds = new Set([...this.folds].map((node) => counterpart(node, tree)));
+    if (!this.selection) this.choose();
+    this.list();
+    this.draw(0);
   }
 
-  restart(open) {
-    this.open = open;
+  unfold(nodes) {
+    this.open.clear();
+    for (const node of nodes) this.open.add(node);
     this.list();
     this.draw(0);
   }
@@ -44,37 +92,44 @@ class ModuleTable {
     this.moveTo(index);
   }
 
-  reveal(node) {
-    this.search.value = "";
-    this.show(this.tree);
-    for (const each of lineage(node)) this.open.add(each);
-    this.update(node);
-    document.activeElement.scrollIntoView({ block: "center" });
+  // Brings up what a link has opened.
+  reveal() {
+    this.section.scrollIntoView();
+    if (this.rows.length) this.moveTo(this.rows.findIndex((node) => this.marked.has(node)));
   }
 
   // Column -1 is the name. Clicks go from the useful direction, to the other, to the model's own order.
-  sortBy(column) {
+  nextOrder(column) {
+    const { order } = this.state;
     const first = column < 0 ? 1 : -1;
-    const again = this.order?.column === column;
-    this.order = again && this.order.sign !== first ? null : { column, sign: again ? -first : first };
-    for (const header of this.headers) header.removeAttribute("aria-sort");
-    if (this.order) this.headers[column + 1].setAttribute("aria-sort", this.order.sign > 0 ? "ascending" : "descending");
-    this.restart(this.open);
+    const again = order?.column === column;
+    return again && order.sign !== first ? null : { column, sign: again ? -first : first };
   }
 
+  // With an order, the matches of a search leave the tree and are ranked against each other.
   list() {
-    const { found, order } = this;
-    const pending = found && !found.matches.size ? [] : [this.nodes[0]];
+    const { found } = this;
+    const { order } = this.state;
+    this.isRanked = Boolean(found && order);
+    const name = (node) => this.nameOf(node);
+    const sorted = (nodes) => (order ? nodes.sort((one, other) => order.sign * compare(one, other, order.column, name)) : nodes);
+    const pending = this.isRanked || found?.matches.size === 0 ? sorted([...found.matches]).reverse() : [this.nodes[0]];
     this.rows = [];
     while (pending.length) {
       const node = pending.pop();
       this.rows.push(node);
       if (!this.open.has(node)) continue;
       const isShown = (child) => !found?.ancestors.has(node) || found.matches.has(child) || found.ancestors.has(child);
-      const children = node.children.filter(isShown);
-      if (order) children.sort((one, other) => order.sign * compare(one, other, order.column));
-      for (const child of children.reverse()) pending.push(child);
+      for (const child of sorted(node.children.filter(isShown)).reverse()) pending.push(child);
     }
+  }
+
+  nameOf(node) {
+    return this.isRanked && this.marked.has(node) ? fullName(node) : node.name;
+  }
+
+  depthOf(node) {
+    return node.depth - (this.isRanked ? lineage(node).find((each) => this.marked.has(each)).depth : 0);
   }
 
   draw(active) {
@@ -82,35 +137,60 @@ class ModuleTable {
     this.start = active - (active % PAGE_ROWS);
     const page = this.rows.slice(this.start, this.start + PAGE_ROWS);
     this.body.replaceChildren(...page.map((node, index) => this.rowFor(node, this.start + index === active)));
+    this.chooser.fit();
+    this.nameParents();
 
     const number = (value) => value.toLocaleString("en");
     const matches = this.found?.matches.size;
-    this.status.textContent = [
+    const words = [
       this.found && (matches ? `${number(matches)} ${matches === 1 ? "match" : "matches"}.` : "Nothing matches."),
+      this.found && this.found.tree !== this.tree && "The search tells like blocks apart, so they are not merged.",
       total > PAGE_ROWS && `Rows ${number(this.start + 1)} to ${number(this.start + page.length)} of ${number(total)}.`,
-    ].filter(Boolean).join(" ");
+    ];
+    this.status.replaceChildren(words.filter(Boolean).join(" "), ...(matches === 0 ? this.linksElsewhere() : []));
     for (const each of this.pageButtons) each.hidden = total <= PAGE_ROWS;
   }
 
+  // Some names, such as a kernel's, are in another section and not in the tree.
+  linksElsewhere() {
+    const name = this.state.find.trim().toLowerCase();
+    const holds = (link) => [...document.querySelectorAll(`${link.hash} td.text`)].some((cell) => cell.textContent.toLowerCase().includes(name));
+    const links = [...document.querySelectorAll(".bar a")].filter(holds);
+    return links.flatMap((link, index) => [index ? ", " : " It is under ", link.cloneNode(true)]);
+  }
+
+  // The path of the first row that the header leaves in view.
+  nameParents() {
+    const edge = this.headers[0].getBoundingClientRect().bottom;
+    const { rows } = this.body;
+    const row = [...rows].find((each) => each.getBoundingClientRect().bottom > edge + 8) ?? rows[rows.length - 1];
+    const node = row && this.rows[this.start + row.sectionRowIndex];
+    const parents = node ? lineage(node.parent ?? node) : [];
+    this.parents.textContent = parents.map((each) => each.name).join(" › ");
+  }
+
   rowFor(node, isActive) {
+    const depth = this.depthOf(node);
     const attributes = {
-      class: `${node.kind}${this.found?.matches.has(node) ? " match" : ""}`,
+      class: `${node.kind}${this.marked.has(node) ? " match" : ""}`,
       tabindex: isActive ? 0 : -1,
-      "aria-level": node.depth + 1,
+      "aria-level": depth + 1,
       "aria-expanded": node.children.length ? this.open.has(node) : null,
     };
     const name = element(
       "td",
-      { class: "text", style: `--depth:${Math.min(node.depth, 12)}`, title: fullName(node) },
-      element("span", { class: "name" }, node.name),
+      { class: "text", style: `--depth:${Math.min(depth, 12)}`, title: fullName(node) },
+      element("span", { class: "name" }, this.nameOf(node)),
       " ",
       element("span", { class: "detail" }, node.detail),
     );
+    const isLinked = this.marked.size ? this.marked.has(node) : !node.parent;
     const figures = COLUMNS.map((_, column) => {
       const { size, text, share, exact } = cellOf(node, column);
-      const style = share ? `--share:${(100 * size) / sizeOf(this.nodes[0], column)}%` : null;
+      const style = share ? `--share:${(100 * size) / sizeOf(FULL_TREE[0], column)}%` : null;
       const title = [exact, share && `${share} of the total`].filter(Boolean).join(", ");
-      return element("td", { class: share ? "share" : size ? null : "faint", style, title: title || null }, text);
+      const figure = isLinked && column === this.pointedOut ? element("mark", {}, text) : text;
+      return element("td", { class: share ? "share" : size ? null : "faint", style, title: title || null }, figure);
     });
     return element("tr", attributes, name, ...figures);
   }
@@ -126,7 +206,8 @@ class ModuleTable {
     const row = this.body.rows[active - this.start];
     this.body.querySelector('[tabindex="0"]').tabIndex = -1;
     row.tabIndex = 0;
-    row.focus();
+    row.focus({ preventScroll: true });
+    row.scrollIntoView({ block: "nearest" });
   }
 
   toggle(index) {
@@ -152,7 +233,7 @@ class ModuleTable {
       ArrowDown: () => this.moveTo(index + 1),
       ArrowUp: () => this.moveTo(index - 1),
       ArrowRight: () => node.children.length && (isOpen ? this.moveTo(index + 1) : this.toggle(index)),
-      ArrowLeft: () => (isOpen ? this.toggle(index) : this.moveTo(this.rows.indexOf(node.parent))),
+      ArrowLeft: () => (isOpen ? this.toggle(index) : this.depthOf(node) && this.moveTo(this.rows.indexOf(node.parent))),
       Home: () => this.moveTo(0),
       End: () => this.moveTo(this.rows.length - 1),
       Enter: () => this.toggle(index),
@@ -162,49 +243,6 @@ class ModuleTable {
     event.preventDefault();
     action();
   }
-}
-
-// The outermost nodes whose path, type, operator and shapes hold every word, and the nodes above those.
-function matching(nodes, words) {
-  const [matches, ancestors, inside] = [new Set(), new Set(), new Set()];
-  const patterns = words.map((word) => word.split("*").map(finder));
-  for (const node of nodes) {
-    // Nearly every module has overhead, which a search for "head" should not find.
-    node.searchText ??= `${fullName(node)} ${node.detail}`.toLowerCase().replace("(overhead)", "");
-    // The root stands for everything, so a match there would hide all others.
-    if (!node.parent && node.children.length) continue;
-    if (inside.has(node.parent)) inside.add(node);
-    else if (patterns.every((finders) => holdsInOrder(node.searchText, finders))) {
-      matches.add(node);
-      inside.add(node);
-      for (let each = node.parent; each && !ancestors.has(each); each = each.parent) ancestors.add(each);
-    }
-  }
-  return { matches, ancestors };
-}
-
-function holdsInOrder(text, finders) {
-  let from = 0;
-  return finders.every((find) => (from = find(text, from)) >= 0);
-}
-
-// Gives a function that says where `piece` next ends in a text, or -1. The numbers of merged layers, as in
-// "layers.0-2,4.mlp" or "0,2,...,30", stand for each of them.
-function finder(piece) {
-  const parts = piece.split(/(\d+(?:(?:-|,\.\.\.,|,)\d+)+)/);
-  const ranges = parts
-    .filter((_, index) => index % 2)
-    .map((part) => part.replace(",...,", "-").split(",").map((range) => range.split("-").map(Number)));
-  const source = parts.map((part, index) => (index % 2 ? "(?<!\\d)(\\d+)" : part.replace(/[$(-+.?[-^{-}]/g, "\\$&")));
-  const pattern = new RegExp(source.join(""), "g");
-  const isWithin = (number, index) => ranges[index].some((ends) => ends[0] <= number && number <= ends.at(-1));
-  return (text, from) => {
-    const at = text.indexOf(piece, from);
-    if (at >= 0) return at + piece.length;
-    if (!ranges.length) return -1;
-    const match = [...text.slice(from).matchAll(pattern)].find((each) => each.slice(1).map(Number).every(isWithin));
-    return match ? from + match.index + match[0].length : -1;
-  };
 }
 
 // Opens whole levels of modules for as long as they fit on a screen.
@@ -222,7 +260,7 @@ function firstLevels(root) {
 
 const NAME_ORDER = new Intl.Collator("en", { numeric: true });
 
-function compare(one, other, column) {
-  if (column < 0) return NAME_ORDER.compare(one.name, other.name);
+function compare(one, other, column, nameOf) {
+  if (column < 0) return NAME_ORDER.compare(nameOf(one), nameOf(other));
   return (sizeOf(one, column) ?? -1) - (sizeOf(other, column) ?? -1);
 }

@@ -40,6 +40,7 @@ class Timeline {
     this.hint = this.readout.textContent;
     this.choices = [...section.querySelectorAll("select")];
     this.view = new Viewport(data.span, this.chart, this.axis, () => this.onMove());
+    onEscape(section, () => this.view.length < data.span, () => this.view.reset());
 
     this.device = new Lane(data.whole, streams);
     const lanes = streams.map((stream) => new Lane(stream.name, [stream]));

@@ -70,7 +70,6 @@ class Viewport {
       "-": () => this.zoom(0.5),
       ArrowLeft: () => this.pan(-PAN_STEP),
       ArrowRight: () => this.pan(PAN_STEP),
-      Escape: () => this.reset(),
     }[event.key];
     if (!action || event.altKey || event.ctrlKey || event.metaKey) return;
     event.preventDefault();
