@@ -45,6 +45,30 @@ class AtMostFive(nn.Conv2d):
 def limited():
     return AtMostFive(3, 8, 3), torch.ones(1, 3, 8, 8)
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(10, 4)
+
+    def forward(self, ids):
+        return sum(self.table(ids).unbind(1))
+
+def recurrent():
+    return Recurrent(), torch.zeros(1, 8, dtype=torch.int64)
+
+class Widening(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).repeat(1, 4096 if self.training else 1)
+
+def in_train_mode():
+    return Widening(4, 4), torch.ones(1, 4)
+
+def in_eval_mode():
+    return Widening(4, 4).eval(), torch.ones(1, 4)
+
+def frozen():
+    return nn.Sequential(nn.Linear(10, 20).requires_grad_(False), nn.Linear(20, 5)), torch.ones(1, 10)
+
 def broken():
     return nn.Linear(3, 3), torch.ones(1, 4)
 """
@@ -102,7 +126,8 @@ def test_a_language_model_agrees_with_direct_counts(llama):
     assert rows["Inference, bf16-true"].context_limit == "positions"
     assert rows["Inference, bf16-true"].longest_context == LLAMA["max_position_embeddings"]
     assert "positions for 2,048 tokens" in str(table)
-    assert "did not run" not in str(table)
+    assert "did not run" not in str(table) and "own switch" not in str(table)
+    assert "  + checkpointing + chunked loss  " in str(table)
     assert table.best is next(row for row in table.rows if row.peak_bytes <= 15 * MIB)
     check_against_counts(table, llama, hardware, seq=256)
 
@@ -128,22 +153,86 @@ def test_a_missing_library_is_a_reason_and_the_rest_is_counted(monkeypatch):
     assert "bitsandbytes" in rows["Full, 8-bit AdamW"].reason
     assert rows["Full, bf16-true + checkpointing"].largest_batch > rows["Full, bf16-true"].largest_batch > 1
     assert "names no limit on its positions" in str(table)
+    # A cross-entropy's backward holds three float32 tensors of the logits' size.
+    assert rows["Full, bf16-true + checkpointing"].largest_batch * 3 * 4 * 64 * 4096 < 40 * MIB
     check_against_counts(table, "example:gpt", hardware, **GPT)
 
 
 def test_a_users_model_from_a_batch_that_is_too_large_on_a_gpu_without_bfloat16(own):
-    hardware = device(0.3, like="t4")
+    hardware = device(0.5, like="t4")
     table = fw.fit(f"{own}:convolutions", hardware=hardware)
     rows = by_name(table)
 
-    assert (rows["Full, 16-true"].batch, rows["Full, 16-true"].verdict != "fits") == (4, True)
-    assert 0 < rows["Full, 16-true"].largest_batch < 4
+    assert (rows["Full, 16-mixed"].batch, rows["Full, 16-mixed"].verdict != "fits") == (4, True)
+    assert 0 < rows["Full, 16-mixed"].largest_batch < 4
     assert "no repeated blocks" in rows["Full, 16-mixed + checkpointing"].reason
     assert rows["LoRA 16"].reason
     assert rows["Inference, 16-true"].longest_context is None
     text = " ".join(str(table).split())
     assert "float16 stands in" in text and "No recipe fits a batch of 4" in text
     check_against_counts(table, f"{own}:convolutions", hardware)
+
+
+def test_a_device_of_the_users_with_only_float16_never_trains_float16_weights(llama):
+    hardware = "fp16=10T,bandwidth=200GB/s,memory=1MiB"
+    table = fw.fit(llama, hardware=hardware, seq="4k", lora_targets=None, settings={"num_hidden_layers": 1})
+    rows = by_name(table)
+
+    assert table.seq == 4096 and "Inference, 16-true" in rows
+    assert "longer than the model's positions (2,048" in " ".join(table.notes)
+    assert {row.options["precision"] for row in table.rows if row.recipe.startswith("Full")} == {"16-mixed"}
+    for row in (rows["LoRA 16"], rows["QLoRA 16"]):
+        report = report_of(row.command.removeprefix("flopwatch "))
+        assert report.peak_bytes == row.peak_bytes
+        assert {each.dtype for each in report.rows if each.phase == "optimizer" and each.flops} == {"float32"}
+    with pytest.raises(fw.InputError, match="If it does have bfloat16, give that peak"):
+        fw.count_target(llama, hardware=hardware, precision="bf16-true")
+
+
+@pytest.mark.parametrize("name", ["in_train_mode", "in_eval_mode"])
+def test_a_users_model_trains_in_train_mode_and_serves_in_eval_mode(own, name):
+    rows = by_name(fw.fit(f"{own}:{name}", hardware=device(0.1)))
+    widened = 4 * 4096 * 2
+
+    assert rows["Full, bf16-true"].peak_bytes > widened > 100 * rows["Inference, bf16-true"].peak_bytes
+
+
+def test_the_search_ends_early_where_each_token_makes_more_calls(own, monkeypatch, capsys):
+    monkeypatch.setattr("flopwatch.planning.fitting.fit.MAX_OPERATORS", 1_500)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr("flopwatch.progress._REDRAW_SECONDS", 0)
+    monkeypatch.setattr(Progress.__init__, "__defaults__", (0,))
+    table = fw.fit(f"{own}:recurrent", hardware="rtx-4090")
+    row, text = by_name(table)["Inference, bf16-true"], " ".join(str(table).split())
+
+    assert 500 < row.longest_context < 750 and row.context_limit == "search"  # A token makes a view and a sum.
+    assert f"{row.longest_context:,}*" in text and "Try more with --seq" in text
+    assert "at a batch of 1." in text.partition("Inference -")[2].partition("Notes -")[0]
+    assert all(line.startswith("Model ") for line in capsys.readouterr().err.split("\r") if line.strip())
+
+
+def test_frozen_weights_are_named(own):
+    table = fw.fit(f"{own}:frozen", hardware=device(0.01))
+
+    assert (table.params, table.trainable_params) == (220 + 105, 105)
+    assert 'the "Full" rows train 105' in str(table)
+
+
+def test_the_notes_are_those_of_the_steps_in_the_table(own):
+    Path("noted.py").write_text(
+        "import torch\n"
+        "class Routed(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        y = super().forward(x)\n"
+        "        return y * int(y.argmax(1)[0]) if len(x) > 1 else y\n"
+        "def build():\n"
+        "    return Routed(4, 4), torch.ones(1, 4)\n"
+    )
+    of_two = fw.count_target("noted.py:build", batch=2, weight_free=True).run.notes
+    table = fw.fit("noted.py:build", hardware=device(0.01))
+
+    assert of_two and table.best.largest_batch > 2
+    assert not set(of_two) & set(table.notes)
 
 
 def test_a_model_that_refuses_a_batch_says_so(own):
@@ -194,7 +283,7 @@ def test_bad_arguments():
         fw.fit(torch.nn.Linear(1, 1), hardware="t4")
     with pytest.raises(fw.InputError, match="needs a device"):
         fw.fit("example:gpt", hardware=None)
-    with pytest.raises(fw.InputError, match="memory_bytes"):
+    with pytest.raises(fw.InputError, match="memory=48GiB"):
         fw.fit("example:gpt", hardware=replace(device(1), memory_bytes=None))
 
 

@@ -9,6 +9,7 @@ import torch
 
 import flopwatch as fw
 from flopwatch.errors import InputError
+from tests.cli.commands import hf
 from tests.targets.recipe_models import KEYS, LAYERS, LINEARS, WIDTH, config_in, notes_of
 
 transformers = pytest.importorskip("transformers")
@@ -140,3 +141,38 @@ def test_the_peak_is_the_allocators(tmp_path, quantize):
         # A CPU trains by unpacking each weight. CUDA, which meta follows, multiplies in int8, as a CPU does in eval.
         expected = allocator_peak(lambda: load(path_of_cuda=True), ids)
     assert weight_free.peak_bytes == pytest.approx(expected, rel=0.03)
+
+
+@pytest.mark.parametrize("pattern", ["*_proj", "q_proj,.*_proj", "q_proj$"])
+def test_a_pattern_that_fails_is_said_to_be_a_regular_expression(tmp_path, pattern):
+    with pytest.raises(fw.InputError, match="read as a regular expression"):
+        fw.count_target(config_in(tmp_path), lora=4, lora_targets=pattern, seq=8)
+
+
+def test_mamba_gets_adapters_where_peft_allows_them(tmp_path):
+    sizes = {"hidden_size": 16, "state_size": 4, "time_step_rank": 2, "num_hidden_layers": 1, "vocab_size": 32}
+    target = hf(tmp_path, {"model_type": "mamba", **sizes})
+    report = fw.count_target(target, lora=4, lora_targets=None, seq=4)
+
+    in_proj, x_proj = 16 + 64, 32 + 2 + 2 * 4  # The model reads dt_proj's weight, and never calls it.
+    assert report.trainable_params == 4 * (in_proj + x_proj)
+    assert "LoRA leaves out backbone.layers.0.mixer.out_proj" in " ".join(report.run.notes)
+    assert "Not quantized: backbone.layers.0.mixer.dt_proj" in notes_of(fw.count_target(target, quantize="nf4", seq=4))
+    with pytest.raises(fw.InputError, match="PEFT does not adapt out_proj"):
+        fw.count_target(target, lora=4, lora_targets="out_proj", seq=4)
+
+
+def test_adapters_on_fused_experts_tie_nothing_and_leave_nothing(tmp_path):
+    target = hf(tmp_path, model_type="mixtral", architectures=["MixtralForCausalLM"], num_local_experts=4)
+    report = fw.count_target(target, lora=4, seq=8, optimizer="adamw", hardware="v100-sxm-32gb", precision="16-true")
+
+    assert not sum(module.tied_params for module in report.modules)
+    assert "Not put back" not in " ".join(report.run.notes)
+
+
+def test_adapted_layers_are_no_blocks_to_checkpoint(tmp_path):
+    layers = "nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 2)"
+    (tmp_path / "flat.py").write_text(f"from torch import nn\nmodel = nn.Sequential({layers})")
+
+    with pytest.raises(fw.InputError, match="no repeated blocks"):
+        fw.count_target(f"{tmp_path}/flat.py:model", inputs="2x8", lora=2, checkpointing=True)

@@ -106,6 +106,12 @@ class Inventory:
         seen: dict[object, torch.Tensor] = {}
         weights = self.weights()
         records = [self._record(path, _type_name(each), weights.of(each).values(), seen) for path, each in self.members]
+        if any(record.tied_params for record in records):
+            # A module that came and went, as a passing parametrization does, only borrowed a weight.
+            roots = self._adopted.values() if self.model is None else [self.model]
+            kept = {id(each) for root in roots for _, each in internals.walk(root)}
+            pairs = zip(records, self.members, strict=True)
+            records = [record if id(each) in kept else record._replace(tied_params=0) for record, (_, each) in pairs]
         self.notes = weights.notes(lambda module: self.final_path(self.path_of[id(module)]))
         inlined = self._inlined_types.items()
         return records + [self._record(path, name, self._inlined_weights[path], seen) for path, name in inlined]

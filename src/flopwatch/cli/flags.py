@@ -68,6 +68,7 @@ def add_target_flags(parser: argparse.ArgumentParser, seq_help: str) -> None:
 
 def add_recipe_flags(parser: argparse.ArgumentParser) -> None:
     recipe = parser.add_argument_group("recipe")
+    recipe.add_argument("--mode", choices=("train", "eval"), help="set the model's mode (default: yours keeps its own)")
     recipe.add_argument("--precision", metavar="NAME", help=f"one of {', '.join(PRECISIONS)}")
     recipe.add_argument("--lora", metavar="RANK", help="train LoRA adapters on every linear layer but the head")
     recipe.add_argument("--lora-targets", default="", metavar="NAMES", help="adapt these, such as q_proj,v_proj")
@@ -75,6 +76,9 @@ def add_recipe_flags(parser: argparse.ArgumentParser) -> None:
         "--quantize", metavar="FORMAT", help="store weights as nf4, int8, int4 or fp8; none passes over a config's own"
     )
     recipe.add_argument("--chunked-loss", action="store_true", help="never hold all of a language model's logits")
+    recipe.add_argument(
+        "--next-token-loss", action="store_true", help="give a model that returns only logits their cross-entropy"
+    )
     recipe.add_argument("--accumulate", default="1", metavar="N", help="add up the gradients of N batches in a step")
     recipe.add_argument(
         "--optimizer-in-backward", action="store_true", help="update each weight as soon as it has its gradient"
@@ -89,6 +93,8 @@ def recipe_options(options: argparse.Namespace) -> dict[str, Any]:
         "lora_targets": options.lora_targets,
         "quantize": options.quantize,
         "chunked_loss": options.chunked_loss,
+        "next_token_loss": options.next_token_loss,
+        "mode": options.mode,
         "accumulate": parse_length(options.accumulate, "--accumulate"),
         "optimizer_in_backward": options.optimizer_in_backward,
     }

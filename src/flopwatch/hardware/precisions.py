@@ -44,9 +44,15 @@ def precision_named(text: object) -> str:
 
 
 def has_dtype(hardware: Hardware, dtype: str) -> bool:
-    """False only where a GPU is known to lack arithmetic in "bfloat16" or "fp8"."""
+    """False where the GPU whose kernels a run follows has no arithmetic in "bfloat16" or "fp8"."""
     gpu = gpu_of(hardware)
-    return gpu is None or gpu.is_assumed or gpu.capability >= _LEAST_CAPABILITY.get(dtype, 0)
+    return gpu is None or gpu.capability >= _LEAST_CAPABILITY.get(dtype, 0)
+
+
+def unless_it_has(hardware: Hardware, dtype: str) -> str:
+    """A sentence to append, where a device lacks a dtype only because the user gave no peak for it."""
+    gpu = gpu_of(hardware)
+    return f" If it does have {dtype}, give that peak or its architecture." if gpu and gpu.is_assumed else ""
 
 
 def check_precision(precision: str | None, hardware: Hardware | None) -> None:
@@ -56,5 +62,5 @@ def check_precision(precision: str | None, hardware: Hardware | None) -> None:
     if not has_dtype(hardware, autocast or weights):
         raise InputError(
             f"{hardware.name} has no bfloat16 arithmetic, so it cannot run {precision}. Choose 16-mixed, or a GPU from "
-            "the A100 on."
+            f"the A100 on.{unless_it_has(hardware, 'bfloat16')}"
         )

@@ -14,13 +14,14 @@ from flopwatch.errors import InputError
 from flopwatch.files import format_of, write_text
 from flopwatch.hardware import peak_for, resolve
 from flopwatch.hardware.roofline import row_peak_name
+from flopwatch.hardware.room import Room, room_on
 from flopwatch.planning.shared_work import check_is_whole
 from flopwatch.render import memory, summary, units
 from flopwatch.render.document import Block, Fact, Section, Table, Text
 from flopwatch.render.formats import SECTION_FORMATS, csv_text
 from flopwatch.report.records import Hardware
 from flopwatch.report.report import Report
-from flopwatch.targets.notation import parse_count
+from flopwatch.targets.notation import PAST_POSITIONS, parse_count
 
 _FORMATS = (".json", ".csv", ".md", ".txt", ".html")
 
@@ -47,12 +48,20 @@ def fits(report: Report, hardware: Hardware | str) -> bool:
     device = resolve(hardware)
     if report.peak_bytes is None:
         raise InputError("This report has no peak memory. Count with memory=True.")
-    if device.memory_bytes is None:
-        raise InputError(f"The memory of {device.name} is not known. Give it as memory_bytes.")
+    known_room(device)
     held = replace(report, hardware=device)
     if caveats := held.verdict_caveats:
         warnings.warn(f"The verdict for {device.name} is uncertain. {' '.join(caveats)}", stacklevel=2)
     return held.verdict == "fits"
+
+
+def known_room(device: Hardware) -> Room:
+    if (room := room_on(device)) is None:
+        raise InputError(
+            f"The memory of {device.name} is not known. Add it to the device, as in memory=48GiB. In a JSON file or a "
+            "Hardware record, its name is memory_bytes."
+        )
+    return room
 
 
 def training_cost(
@@ -169,17 +178,21 @@ class SweepTable:
             if report.uncounted
         ]
         blocks: list[Block] = [self._facts(first), table, *(verdicts or [Text(summary.completeness(first), "faint")])]
+        for seq, report in sorted(self.reports.items()):
+            if found := [note for note in report.run.notes if note.startswith(PAST_POSITIONS.partition("{")[0])]:
+                blocks.append([Fact("Note", f"From {seq:,} on: {found[0]}")])
+                break
         return [Section(summary.title(first), blocks)]
 
     def save(self, file: str) -> None:
-        from flopwatch.render.html import sections_page  # Jinja2 is slow to load.
+        from flopwatch.planning.sweep_page import sweep_page  # Jinja2 is slow to load.
 
         first = next(iter(self.reports.values()))
         document = {"format": "flopwatch-sweep", "version": 1, "facts": self._facts(first), "rows": self.rows}
         writers: dict[str, Callable[[], str]] = {
             ".json": lambda: json.dumps(document, indent=2) + "\n",
             ".csv": lambda: csv_text([self.rows[0], *(row.values() for row in self.rows)]),
-            ".html": lambda: sections_page(summary.title(first), [self.sections()[0]._replace(title="By length")]),
+            ".html": lambda: sweep_page(self.sections()[0], self.rows, first.hardware, self.stage == "decode"),
         }
         extension = format_of(file, _FORMATS, "a sweep")
         write_text(file, writers[extension]() if extension in writers else SECTION_FORMATS[extension](self.sections()))

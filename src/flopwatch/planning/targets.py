@@ -15,6 +15,7 @@ from flopwatch.planning.inference import decode_with, prefill_with
 from flopwatch.report.records import Attention, Hardware
 from flopwatch.report.report import Report
 from flopwatch.state.update import check_update
+from flopwatch.targets import next_token_loss as losses
 from flopwatch.targets.measuring import measure_target
 from flopwatch.targets.notation import parse_dtype
 from flopwatch.targets.target import Inputs, Target, make_request
@@ -42,11 +43,13 @@ def count_target(
     hardware: Hardware | str | None = None,
     precision: str | None = None,
     lora: int | None = None,
-    lora_targets: Sequence[str] | str = (),
+    lora_targets: Sequence[str] | str | None = (),
     quantize: str | None = None,
     chunked_loss: bool = False,
     accumulate: int = 1,
     optimizer_in_backward: bool = False,
+    mode: Literal["train", "eval"] | None = None,
+    next_token_loss: bool = False,
 ) -> Report:
     """Build the model that `target` names, such as "hf:openai-community/gpt2", and count one step of it.
 
@@ -69,6 +72,8 @@ def count_target(
         lora_targets: The names of the layers to adapt in their place, such as "q_proj,v_proj".
         quantize: Store the linear layers' weights as "nf4", "int8", "int4" or "fp8". "none" passes over a config's own.
         chunked_loss: Work out a language model's loss a piece at a time. It implies `backward`.
+        mode: By default the user's model keeps its own, and a library's is in train mode only for a training step.
+        next_token_loss: Give a language model that returns only logits their cross-entropy. It implies `backward`.
     """
     if not isinstance(target, str):
         raise InputError('A target is a name, such as "torchvision:resnet50". To count a module, use flopwatch.count.')
@@ -77,6 +82,7 @@ def count_target(
         "--optimizer": optimizer is not None,
         "--checkpointing": checkpointing,
         "--chunked-loss": chunked_loss,
+        "--next-token-loss": next_token_loss,
         "--accumulate": accumulate != 1,
         "--optimizer-in-backward": optimizer_in_backward,
     }
@@ -105,7 +111,6 @@ def count_target(
         if dtype is not None and parse_dtype(str(dtype)) != weights:
             raise InputError(f"--precision {checked.precision} has {weights} weights. Leave --dtype out.")
         dtype = weights
-    names = lora_targets.replace(",", " ").split() if isinstance(lora_targets, str) else lora_targets
     request = make_request(
         inputs=inputs,
         settings=settings,
@@ -113,9 +118,10 @@ def count_target(
         seq=seq,
         dtype=dtype,
         train=trains,
+        mode=mode,
         checkpointing=checkpointing,
         lora=lora,
-        lora_targets=tuple(names),
+        lora_targets=lora_targets,
         quantize=quantize,
         chunked_loss=chunked_loss,
         accumulate=accumulate,
@@ -127,6 +133,10 @@ def count_target(
 
     def measure(loaded: Target, made: Inputs) -> Report:
         options = replace(checked, weight_free=loaded.weight_free, says_recipe=bool(loaded.recipe))
+        if next_token_loss and not chunked_loss:  # A chunked one is that loss already.
+            options = replace(options, backward=losses.next_token_loss(loaded.model, made), says_recipe=True)
+            report = count_with(loaded.model, made.args, made.kwargs, options)
+            return replace(report, run=replace(report.run, recipe=f"{report.run.recipe}; {losses.RECIPE}"))
         return (count_with if stage is None else _STAGES[stage])(loaded.model, made.args, made.kwargs, options)
 
     return measure_target(target, request, measure)

@@ -55,6 +55,7 @@ class Snapshot(Observer):
         self._gaps: dict[str, None] = {}
         self._lasting = Lasting(self._gaps)
         self._new_storages: set[int] = set()
+        self._first_node = autograd.next_node_number()
         self._sharded_storages: set[int] | None = None
         """Of the tensors that were found, where a sharding wrapper is among the modules."""
         self._optimizers: dict[int, tuple[Optimizer, bool]] = {}
@@ -187,6 +188,8 @@ class Snapshot(Observer):
         with_nodes = (saved for saved in self._tensors.attributes.values() if saved.node is not None)
         # A module that the step builds, such as a parametrization, may hold the step's own results.
         old_nodes = [saved.node for saved in with_nodes if _memory_key(saved.tensor) not in self._new_storages]
+        made = range(self._first_node, autograd.next_node_number())  # Among those results are views of old weights.
+        old_nodes = [node for node in old_nodes if node is NotImplemented or autograd.node_number(node) not in made]
         if old_nodes and not autograd.nodes_behind(roots).isdisjoint(old_nodes):
             self._gaps[_OLD_GRAPH] = None
         return proceed(roots, *args, **kwargs)

@@ -22,9 +22,9 @@ from flopwatch.state.walker import tensors_of
 
 PIECES = 8
 RECIPE = f"loss in {PIECES} chunks"
-_OWN_LOSS = (
+OWN_LOSS = (
     "A model that only returns logits gets the next token's cross-entropy as its chunked loss. Without --chunked-loss "
-    "its loss is their sum, which needs less memory than a cross-entropy."
+    "or --next-token-loss its loss is their sum, which needs less memory than a cross-entropy."
 )
 _IGNORED = -100
 _CROSS_ENTROPY = inspect.signature(functional.cross_entropy)
@@ -42,7 +42,12 @@ def chunk_loss(model: Any) -> list[str]:
     deferred = _DeferredHead(head)
     head.forward = partial(deferred.forward, head.forward)
     model.register_forward_hook(deferred.finish, with_kwargs=True)
-    return [] if hasattr(model, "get_output_embeddings") else [_OWN_LOSS]
+    return [] if hasattr(model, "get_output_embeddings") else [OWN_LOSS]
+
+
+def next_tokens(ids: Tensor) -> Tensor:
+    """The labels of a causal language model. A cross-entropy ignores the last."""
+    return functional.pad(ids[..., 1:].long(), (0, 1), value=_IGNORED)
 
 
 def has_head(model: Any) -> bool:
@@ -85,7 +90,7 @@ class _DeferredHead:
             ids = next(iter(tensors_of((args, kwargs))), None)
             if ids is None or ids.is_floating_point() or ids.shape != output.tokens.shape:
                 _refuse("has no token id for each of its logits")
-            output = output.float().cross_entropy(functional.pad(ids[..., 1:].long(), (0, 1), value=_IGNORED))
+            output = output.float().cross_entropy(next_tokens(ids))
         if not self.has_loss:
             _refuse("takes no cross-entropy of what its head returns, as when it is given no labels")
         self.has_loss = False

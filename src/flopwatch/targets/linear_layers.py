@@ -50,7 +50,8 @@ def find_layers(target: Target, request: Request) -> Layers:
     linear = {module: path for path, module in model.named_modules() if path and is_linear(module)}
     bypassed: set[nn.Module] = {each.out_proj for each in model.modules() if isinstance(each, nn.MultiheadAttention)}
     declared = model.get_output_embeddings() if is_transformers_model(model) else None  # type: ignore[operator]
-    if declared is not None or not linear:
+    # State-space layers, which have an A_log, hand weights straight to their scan, so a call has to show which.
+    if (declared is not None and not any(hasattr(each, "A_log") for each in model.modules())) or not linear:
         heads = {declared}
     else:
         try:
@@ -59,7 +60,8 @@ def find_layers(target: Target, request: Request) -> Layers:
             bypassed |= {each for each, path in linear.items() if each not in called and _parent(path) in ran}
         except Exception:  # The count itself will say why, or run the model for real.
             last = set([each for each in model.modules() if _has_weights(each)][-1:])
-        heads = last - {each for block in repeated_blocks(model) for each in block.modules()}
+        in_blocks = {each for block in repeated_blocks(model) for each in block.modules()}
+        heads = last - in_blocks if declared is None else {declared}
     return Layers(
         body=[path for each, path in linear.items() if each not in heads and each not in bypassed],
         heads=[path for each, path in linear.items() if each in heads],

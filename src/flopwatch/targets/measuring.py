@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -23,11 +24,14 @@ from flopwatch.report.report import Report, with_notes
 from flopwatch.state.walker import tensors_of
 from flopwatch.targets.examples import EXAMPLES
 from flopwatch.targets.failures import failing_module, is_misfit, is_own_fault, summary_of
+from flopwatch.targets.hf.inputs import positions_of
+from flopwatch.targets.modes import set_mode
+from flopwatch.targets.notation import PAST_POSITIONS
 from flopwatch.targets.preparing import check_recipe, prepare
 from flopwatch.targets.quantization.applying import PASSED_OVER
 from flopwatch.targets.quantization.config_formats import FROM_CONFIG
 from flopwatch.targets.target import Inputs, Request, Target, map_inputs, shape_text
-from flopwatch.targets.user_models import load_code, load_file
+from flopwatch.targets.user_models import is_transformers_model, load_code, load_file
 from flopwatch.torch_internals import error_texts
 from flopwatch.weight_free.errors import NeedsRealRunError
 
@@ -55,7 +59,7 @@ def measure_target(name: str, request: Request, measure: Measure) -> Report:
             undo.enter_context(_without_advice())
         elif request.quantize == "int8":  # It warns of a cast in each call of each layer.
             undo.enter_context(overriding(vars(logging.getLogger("bitsandbytes.autograd._functions")), disabled=True))
-        return _measure_target(name, request, measure)
+        return _measure_target(name, request, measure, undo)
 
 
 @contextmanager
@@ -69,9 +73,11 @@ def _without_advice() -> Iterator[None]:
         logging.disable(before)
 
 
-def _measure_target(name: str, request: Request, measure: Measure) -> Report:
+def _measure_target(name: str, request: Request, measure: Measure, undo: ExitStack) -> Report:
     check_recipe(request)
     target = load_target(name, request)
+    if request.mode is not None or not is_library(name):
+        target = set_mode(target, request.mode, undo)
     with _without_advice():
         target = prepare(target, request)
     inputs = target.make_inputs(replace(request, weight_free=target.weight_free))
@@ -103,7 +109,24 @@ def _measure_target(name: str, request: Request, measure: Measure) -> Report:
     samples, tokens = (size and size * request.accumulate for size in (inputs.samples, inputs.tokens))
     run = replace(report.run, model=name, recipe=recipe, samples=samples or report.run.samples)
     notes = [*target.notes, *inputs.notes, *_idle_towers(report, inputs.towers)]
+    notes += _past_positions(target, inputs, request)
+    if target.is_quantized and request.lora is None:  # The flags of the weights beside the quantized ones mean nothing.
+        report = replace(report, modules=tuple(each._replace(trainable_params=0) for each in report.modules))
     return with_notes(replace(report, run=replace(run, tokens=run.tokens or tokens)), *notes)
+
+
+def positions_in(model: Any) -> int | None:
+    """The most tokens that a model has positions for. None if it names no limit."""
+    return positions_of(model.config) if is_transformers_model(model) else None
+
+
+def _past_positions(target: Target, inputs: Inputs, request: Request) -> list[str]:
+    """A note, since rotary and relative positions run at any length."""
+    if (positions := positions_in(target.model)) is None:
+        return []
+    given = [*inputs.args[:1], *(value for key, value in inputs.kwargs.items() if key.endswith("input_ids"))]
+    lengths = [ids.shape[-1] for ids in tensors_of(given) if ids.ndim > 1 and not ids.is_floating_point()]
+    return [PAST_POSITIONS.format(positions)] if max(lengths, default=0) + request.spare_positions > positions else []
 
 
 def _idle_towers(report: Report, towers: tuple[str, ...]) -> list[str]:

@@ -16,6 +16,10 @@ from flopwatch.hardware.lookup import split_scaled
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
 INPUT_DTYPES = (*FLOAT_DTYPES, "int64", "int32", "int16", "int8", "uint8", "bool", "complex64", "complex128")
+PAST_POSITIONS = (
+    "The sequence is longer than the model's positions ({:,} in its config). Its cost is as counted, but the model "
+    "may give poor results at this length."
+)
 _LENGTH_UNITS = {"": 1, "k": 2**10, "m": 2**20}
 _COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _LONGEST_NUMBER = 70

@@ -34,6 +34,8 @@ def prepare(target: Target, request: Request) -> Target:
         target = target.after(chunked_loss.RECIPE, *chunked_loss.chunk_loss(target.model))
     if request.checkpointing:
         target = target.after("checkpointing", enable_checkpointing(target.model))
+        if request.mode == "eval" and getattr(target.model, "training", False):
+            raise InputError("This model's own checkpointing works only in train mode. Leave out --mode eval.")
     return target
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from flopwatch.hardware.local import system_memory
 from flopwatch.render import units
 from flopwatch.report.records import Hardware
 from flopwatch.state.walker import map_tensors, tensors_of
-from flopwatch.targets.notation import InputSpec, parse_dtype, parse_input
+from flopwatch.targets.notation import InputSpec, parse_dtype, parse_input, parse_length
 
 MAX_TOKENS = 2**24
 """Token ids are real tensors, even in a weight-free run."""
@@ -38,6 +38,8 @@ class Request:
     seq: int | None = None
     dtype: torch.dtype | None = None
     train: bool = False
+    mode: str | None = None
+    """None leaves the user's model as it is, and lets a library's follow `train`."""
     checkpointing: bool = False
     lora: int | None = None
     lora_targets: tuple[str, ...] = ()
@@ -58,6 +60,8 @@ class Request:
             if size is not None and (not isinstance(size, int) or size < 1):
                 raise InputError(f"{flag} takes a whole number of 1 or more, not {size!r}.")
         check_tokens(self.batch or 1, self.seq or 1)
+        if self.mode not in (None, "train", "eval"):
+            raise InputError(f'--mode takes "train" or "eval", not {self.mode!r:.80}.')
         if isinstance(self.lora, bool):
             raise InputError(f"--lora takes the adapters' rank, such as 16, not {self.lora}.")
         if self.lora_targets and self.lora is None:
@@ -91,6 +95,8 @@ class Target:
     """What has been done to the model, each in a few words."""
     quantization: object = None
     """The `quantization_config` of a model that was built without it."""
+    is_quantized: bool = False
+    """By the recipe, so that it can train only with adapters."""
 
     def after(self, words: str, *notes: str) -> Target:
         """With one more part of the recipe, if there are words for it, and what the report has to say of that."""
@@ -106,15 +112,35 @@ def check_tokens(batch: int, seq: int) -> None:
 
 
 def make_request(
-    *, inputs: Sequence[str] | str = (), settings: Mapping[str, Any] | None, dtype: object, **others: Any
+    *,
+    inputs: Sequence[str] | str = (),
+    settings: Mapping[str, Any] | None,
+    dtype: object,
+    lora_targets: object = None,
+    quantize: Any = None,
+    **others: Any,
 ) -> Request:
-    """A request from shapes and a dtype as people type them."""
+    """A request from shapes, sizes and names as people type them."""
+    for name in ("batch", "seq", "lora"):
+        if isinstance(others.get(name), str):
+            others[name] = parse_length(others[name], f"--{name}")
     return Request(
         inputs=tuple(map(parse_input, [inputs] if isinstance(inputs, str) else inputs)),
         settings=settings or {},
         dtype=None if dtype is None else getattr(torch, parse_dtype(str(dtype))),
+        lora_targets=_layer_names(lora_targets),
+        quantize=quantize.strip().lower() if isinstance(quantize, str) else quantize,
         **others,
     )
+
+
+def _layer_names(given: object) -> tuple[str, ...]:
+    if given is None or isinstance(given, str):
+        return tuple((given or "").replace(",", " ").split())
+    names = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(name, str) and name for name in names):
+        raise InputError(f"--lora-targets takes names of layers, such as q_proj,v_proj, not {given!r:.80}.")
+    return tuple(map(str, names))
 
 
 def make_tensor(spec: InputSpec, dtype: torch.dtype, weight_free: bool = False) -> torch.Tensor:
@@ -200,9 +226,12 @@ def _resize(inputs: Inputs, dim: int, old: int, new: int, applies: Callable[[tor
 
 def _starts_with_embedding(model: object) -> bool:
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    first = next((module for module in modules if list(module.parameters(recurse=False))), None)
+    return is_embedding(next((module for module in modules if list(module.parameters(recurse=False))), None))
+
+
+def is_embedding(module: object) -> bool:
     # A TorchScript module knows only the name of its class.
-    return isinstance(first, torch.nn.Embedding) or getattr(first, "original_name", "") == "Embedding"
+    return isinstance(module, torch.nn.Embedding) or getattr(module, "original_name", "") == "Embedding"
 
 
 def check_room(size: int, what: str, cure: str) -> None:

@@ -28,6 +28,12 @@ def kernel_needs_values(error: BaseException) -> bool:
     return any(words in str(error) for words in ("on meta tensors", "fake impl", "data-dependent"))
 
 
+def lacks_cuda(error: BaseException) -> bool:
+    """Code asked for a GPU, and there is none, no driver, or no CUDA in this build."""
+    texts = ("Found no NVIDIA driver", "not compiled with CUDA", "No CUDA GPUs are available", "No HIP GPUs")
+    return isinstance(error, RuntimeError | AssertionError) and any(words in str(error) for words in texts)
+
+
 def names_meta_device(error: BaseException) -> bool:
     return bool(_META_DEVICE.search(str(error)))
 

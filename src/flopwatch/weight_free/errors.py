@@ -15,11 +15,20 @@ import torch
 from torch import nn
 
 from flopwatch.errors import OWN_FILES, FlopwatchError, InputError
-from flopwatch.torch_internals.error_texts import is_invalid_gradient, lacks_sparse_meta_kernel, names_meta_device
+from flopwatch.torch_internals.error_texts import (
+    is_invalid_gradient,
+    lacks_cuda,
+    lacks_sparse_meta_kernel,
+    names_meta_device,
+)
 from flopwatch.torch_internals.modules import walk
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, OWN_FILES)
 _CURE = "Count it in a real run: leave out weight_free=True, or pass --real to the command."
+_NO_CUDA = (
+    "Take the device from an input or a weight, as in device=x.device. "
+    'With a GPU as hardware, .cuda() and .to("cuda") work too.'
+)
 
 
 class NeedsRealRunError(InputError):
@@ -57,7 +66,10 @@ def located(cause: CannotKnowError, models: Iterable[nn.Module]) -> NeedsRealRun
 
 
 def explained(error: BaseException, models: Iterable[nn.Module]) -> NeedsRealRunError | None:
-    """None unless the exception comes from code that refuses the meta device."""
+    """None unless the exception comes from code that refuses the meta device, or asks for a GPU."""
+    if lacks_cuda(error):
+        cause = 'asks for the device "cuda", which this machine does not have'
+        return _error(cause, list(traceback.walk_tb(error.__traceback__))[::-1], models, _NO_CUDA)
     if isinstance(error, FlopwatchError) or not isinstance(error, RuntimeError | ValueError | TypeError):
         return None
     if operator := lacks_sparse_meta_kernel(error):
@@ -71,7 +83,9 @@ def explained(error: BaseException, models: Iterable[nn.Module]) -> NeedsRealRun
     return _error(cause, list(traceback.walk_tb(error.__traceback__))[::-1], models)
 
 
-def _error(cause: str, frames: list[tuple[FrameType, int]], models: Iterable[nn.Module]) -> NeedsRealRunError:
+def _error(
+    cause: str, frames: list[tuple[FrameType, int]], models: Iterable[nn.Module], cure: str = _CURE
+) -> NeedsRealRunError:
     """`frames` are innermost first, each with its line."""
     owners = (frame.f_locals.get("self") for frame, _ in frames)
     module = next((owner for owner in owners if isinstance(owner, nn.Module)), None)
@@ -79,7 +93,7 @@ def _error(cause: str, frames: list[tuple[FrameType, int]], models: Iterable[nn.
     file, line = next((place for place in places if not place[0].startswith(_LIBRARIES)), places[0])
     source = linecache.getline(file, line).strip()
     return NeedsRealRunError(
-        f"{_name(module, models)} at {file}:{line} {cause}. {_CURE}" + (source and f"\n    {source}")
+        f"{_name(module, models)} at {file}:{line} {cause}. {cure}" + (source and f"\n    {source}")
     )
 
 

@@ -17,6 +17,7 @@ Kernel = Callable[[KnownValues, Operator, Args, Kwargs], Any]
 
 _KEPT_PER_UNIT = (2, 2, 6, 5)
 """By cuDNN's mode: the gates, what else backward needs of a step, and the output."""
+_MOST_INDEX_BYTES = 4 * 2**20
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -113,9 +114,14 @@ def _int8_mixed_product(values: KnownValues, operator: Operator, args: Args, kwa
 
 
 def _embedding(values: KnownValues, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """Else a sequence longer than a model's table of positions would get a report, though it cannot run."""
+    """Else a sequence longer than a model's table of positions would get a report, though it cannot run.
+
+    Large indices are not computed just for this: relative positions have one for each pair of tokens.
+    """
     table, known = args[0], values.known(args[1])
-    if known is not None and not known.derivation.assumptions and args[1].numel():
+    if known is None or known.derivation.assumptions or not args[1].numel():
+        return NotImplemented
+    if known.derivation.storages is not None or args[1].untyped_storage().nbytes() <= _MOST_INDEX_BYTES:
         low, high = map(int, known.compute().aminmax())
         if low < 0 or high >= len(table):
             index = low if low < 0 else high

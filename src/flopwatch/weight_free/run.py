@@ -87,6 +87,7 @@ _GPU_KERNELS = Patch(
     why="They run as on that GPU.",
 )
 _SCRATCH = bitsandbytes_scratch.patches(lambda: None if _local.run is None else _local.run.executor)
+_MOVES = torch_functions.gpu_patches(lambda: None if _local.run is None else _local.run.executor)
 _AUTOCAST = Patch(
     partial(autocast.casting, lambda: None if _local.run is None else _local.run.executor.autocast),
     "Kernels under an autocast key that no backend uses, and Transformers' `maybe_autocast`",
@@ -200,7 +201,7 @@ class WeightFree(Scope, Observer):
         undo.enter_context(overriding(vars(executor.autocast), backend=backend))
         undo.enter_context(overriding(vars(meta), backend=backend))
         if gpu is not None:
-            for patch in (_GPU_KERNELS, *_SCRATCH):
+            for patch in (_GPU_KERNELS, *_SCRATCH, *_MOVES):
                 undo.enter_context(patch)
             executor.autocast.met_cuda_block = False
             if is_in_block:

@@ -32,17 +32,7 @@ _READABLE = "Known values can be read."
 
 def patches(current_executor: Callable[[], Executor | None]) -> list[Patch]:
     """A replacement takes the thread's executor, the original function, and that function's arguments."""
-
-    def wrap(replacement: Proceed, original: Proceed) -> Proceed:
-        @wraps(original)
-        def either(*args: Any, **kwargs: Any) -> Any:
-            executor = current_executor()
-            if executor is None or fake_mode() is not None:
-                return original(*args, **kwargs)
-            return replacement(executor, original, *args, **kwargs)
-
-        note_factory_functions()
-        return either
+    wrap = partial(_wrap, current_executor)
 
     def reading(name: str, event: Event) -> Patch:
         def read(proceed: Proceed, tensor: torch.Tensor, /, **kwargs: Any) -> Any:
@@ -59,6 +49,45 @@ def patches(current_executor: Callable[[], Executor | None]) -> list[Patch]:
             for module, name, replacement in replacements
         ),
     ]
+
+
+def gpu_patches(current_executor: Callable[[], Executor | None]) -> list[Patch]:
+    during, why = f"{DURING} with `hardware`", "The meta device stands for the GPU, and no driver is asked."
+    return [
+        Patch.replacing("torch", name, partial(_wrap, current_executor, replacement), during=during, why=why)
+        for name, replacement in (("Tensor.cuda", _cuda), ("Tensor.to", _to))
+    ]
+
+
+def _wrap(current_executor: Callable[[], Executor | None], replacement: Proceed, original: Proceed) -> Proceed:
+    @wraps(original)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        executor = current_executor()
+        if executor is None or fake_mode() is not None:
+            return original(*args, **kwargs)
+        return replacement(executor, original, *args, **kwargs)
+
+    note_factory_functions()
+    return either
+
+
+def _cuda(executor: Executor, original: Proceed, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if executor.gpu is None:
+        return original(tensor, *args, **kwargs)
+    return tensor.to(META, memory_format=kwargs.get("memory_format", torch.preserve_format))
+
+
+def _to(executor: Executor, original: Proceed, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if executor.gpu is not None:
+        if args and _is_cuda(args[0]):
+            args = (META, *args[1:])
+        elif _is_cuda(kwargs.get("device")):
+            kwargs["device"] = META
+    return original(tensor, *args, **kwargs)
+
+
+def _is_cuda(device: object) -> bool:
+    return type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
 
 
 def _literal(executor: Executor, original: Proceed, data: Any, *args: Any, **kwargs: Any) -> Any:

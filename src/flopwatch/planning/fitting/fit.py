@@ -12,9 +12,9 @@ from flopwatch.capture import Options
 from flopwatch.counting.count import options_for
 from flopwatch.errors import FlopwatchError, InputError
 from flopwatch.hardware import resolve
-from flopwatch.hardware.precisions import PRECISIONS, has_dtype
-from flopwatch.hardware.room import Room, room_on
-from flopwatch.planning.fitting.passes import Passes, PastCeiling, Runner
+from flopwatch.hardware.precisions import PRECISIONS, has_dtype, unless_it_has
+from flopwatch.planning.budget import known_room
+from flopwatch.planning.fitting.passes import Bounds, Passes, PastCeiling, Runner, TooLong
 from flopwatch.planning.fitting.recipes import Setup, command_for, setups
 from flopwatch.planning.fitting.search import Levels, largest
 from flopwatch.planning.fitting.table import FitRow, FitTable, Limit
@@ -24,25 +24,31 @@ from flopwatch.report.records import Hardware
 from flopwatch.report.report import Report
 from flopwatch.state.optimizers import optimizer_named
 from flopwatch.state.walker import tensors_of
-from flopwatch.targets.chunked_loss import has_head
+from flopwatch.targets.checkpointing import OWN_SWITCH
+from flopwatch.targets.chunked_loss import OWN_LOSS, has_head
 from flopwatch.targets.failures import summary_of
-from flopwatch.targets.hf.inputs import positions_of
-from flopwatch.targets.measuring import is_library, measure_target
+from flopwatch.targets.measuring import is_library, measure_target, positions_in
+from flopwatch.targets.next_token_loss import next_token_loss, returns_only_logits
 from flopwatch.targets.preparing import prepare
 from flopwatch.targets.target import MAX_TOKENS, Inputs, Request, Target, make_request
 from flopwatch.targets.user_models import is_transformers_model
 
 MAX_BATCH = 2**16
 """Where the search ends. A user's example inputs are real tensors, at every batch."""
+MAX_OPERATORS = 20_000
+"""A run of the search may make this many calls, or twice those of the first run. A loop over tokens makes more."""
 
 _Found = tuple[Report, list[FitRow]]
 
-_CHUNKED = {"chunked_loss": True}
 _SAVERS = {"checkpointing": "checkpointing", "chunked_loss": "chunked loss"}
 _NO_BFLOAT16 = (
-    "{} has no bfloat16, so float16 stands in. Gradients underflow easily in 16-true: keep the weights that train in "
-    "float32 if you can."
+    "{} has no bfloat16, so float16 stands in. The weights that train stay in float32, since AdamW underflows in "
+    "float16. Scale the loss in every row.{}"
 )
+_NEXT_TOKEN = "The model returns only logits, so it trains on the next token's cross-entropy, in float32."
+_IF_ONLY_LOGITS = "A model that returns only logits trains on the next token's cross-entropy."
+_ENDED = {"batch": "a batch ends at {:,}, which fits", "seq": "a context ends at {:,} tokens, which fit"}
+_TOO_LONG = " The model makes more calls as that grows, so the search would take long. Try more with --{}."
 _PREFILL = "Inference reads the whole prompt into the KV cache at once. A server that reads it in chunks fits more."
 _NO_POSITIONS = "This model names no limit on its positions, so it may not serve a context as long as memory allows."
 
@@ -51,12 +57,12 @@ def fit(
     target: str,
     *,
     hardware: Hardware | str,
-    seq: int | None = None,
-    batch: int | None = None,
+    seq: int | str | None = None,
+    batch: int | str | None = None,
     inputs: Sequence[str] | str = (),
     settings: Mapping[str, Any] | None = None,
     lora: int = 16,
-    lora_targets: Sequence[str] | str = (),
+    lora_targets: Sequence[str] | str | None = (),
     chunked_loss: bool = False,
     trust_remote_code: bool = False,
 ) -> FitTable:
@@ -71,41 +77,45 @@ def fit(
     if not isinstance(hardware, Hardware | str):
         raise InputError('fit needs a device, as in hardware="rtx-4090". `flopwatch hardware` lists them.')
     device = resolve(hardware)
-    if (room := room_on(device)) is None:
-        raise InputError(f"The memory of {device.name} is not known. Give it as memory_bytes.")
-    names = tuple(lora_targets.replace(",", " ").split() if isinstance(lora_targets, str) else lora_targets)
-    if lora is None:
+    # Mistakes are refused now, and not as a row.
+    asked = make_request(settings=None, dtype=None, seq=seq, batch=batch, lora=lora, lora_targets=lora_targets)
+    if asked.lora is None:
         raise InputError("lora takes the adapters' rank, such as 16, not None.")
-    Request(lora=lora, lora_targets=names)  # Refused now, and not as a row.
+    model: dict[str, Any]
     model = {"inputs": [inputs] if isinstance(inputs, str) else list(inputs), "settings": dict(settings or {})}
-    model |= {"batch": batch, "seq": seq, "trust_remote_code": trust_remote_code}  # type: ignore[dict-item]
+    model |= {"batch": asked.batch, "seq": asked.seq, "trust_remote_code": trust_remote_code}
     half = "bf16" if has_dtype(device, "bfloat16") else "16"
     with Progress(is_alone=True) as progress:
-        fitter = _Fitter(target, model, hardware, device, room, progress)
+        fitter = _Fitter(target, model, hardware, device, progress)
         if half == "16":
-            fitter.notes.append(_NO_BFLOAT16.format(device.name))
-        return fitter.table(setups(half, lora, names), chunked_loss)
+            fitter.notes.append(_NO_BFLOAT16.format(device.name, unless_it_has(device, "bfloat16")))
+        return fitter.table(setups(half, asked.lora, asked.lora_targets), chunked_loss)
 
 
 class _Fitter:
     def __init__(
-        self, name: str, model: dict[str, Any], named: Hardware | str, device: Hardware, room: Room, progress: Progress
+        self, name: str, model: dict[str, Any], named: Hardware | str, device: Hardware, progress: Progress
     ) -> None:
-        self._name, self._model, self._device, self._room, self._progress = name, model, device, room, progress
+        self._name, self._model, self._device, self._progress = name, model, device, progress
+        self._room = known_room(device)
         self._device_name = named if isinstance(named, str) else device.name
         self._stage = ""
         self._runner = Runner()
         self._has_loaded = False
+        self._has_only_logits: bool | None = None
+        self._trainable: int | None = None
         self._reports: list[Report] = []
         self._errors: list[Exception] = []
         self.notes: list[str] = []
 
     def table(self, ways: list[Setup], chunked_loss: bool) -> FitTable:
         if chunked_loss:
-            ways = [way if None in way.names else way._replace(options=way.options | _CHUNKED) for way in ways]
+            ways = [way.adding(chunked_loss=True) if way.trains else way for way in ways]
             self.notes.append("Every way of training has a chunked loss.")
+        if not is_library(self._name):
+            ways = [way.adding(mode="train" if way.trains else "eval", weight_free=True) for way in ways]
         # Plain inference goes first: it is quick, and what stops its loading is wrong with the target itself.
-        order = sorted(range(len(ways)), key=lambda index: None not in ways[index].names)
+        order = sorted(range(len(ways)), key=lambda index: ways[index].trains)
         rows: dict[int, list[FitRow]] = {}
         for index in order:
             self._stage = f"Model {len(rows) + 1} of {len(ways)}"
@@ -115,13 +125,12 @@ class _Fitter:
         first = self._reports[0]
         tokens, samples = first.run.tokens, first.run.samples
         notes = [*self.notes, *(note for report in self._reports for note in report.run.notes)]
-        if first.uncounted:
-            notes.append(f"Memory inside this uncounted work is left out: {', '.join(first.uncounted)}.")
+        notes = [note for note in (*first.verdict_caveats, *notes) if note != OWN_LOSS]
         return FitTable(
             target=self._name,
-            hardware=self._device.name,
-            room=self._room,
+            device=self._device,
             params=first.params,
+            trainable_params=self._trainable,
             precision=ways[-1].options["precision"],
             seq=self._model["seq"] or (tokens // samples if tokens and samples else None),
             rows=tuple(row for index in sorted(rows) for row in rows[index]),
@@ -130,9 +139,9 @@ class _Fitter:
 
     def _rows_of(self, setup: Setup) -> list[FitRow]:
         choices = dict(setup.options)
-        precision, trains = choices.pop("precision"), None not in setup.names
-        choices["lora_targets"] = tuple(filter(None, choices.get("lora_targets", "").split(",")))
-        choices |= {"dtype": PRECISIONS[precision].weights, "hardware": self._device, "weight_free": True}
+        precision, trains = choices.pop("precision", None), setup.trains
+        choices |= {"hardware": self._device, "weight_free": True}
+        choices |= {"dtype": PRECISIONS[precision].weights} if precision else {}
         request = make_request(**self._model, **choices, train=trains)
         options = options_for(self._device, precision, memory=True, weight_free=True, backward=trains)
         rows: list[FitRow] = []
@@ -156,6 +165,11 @@ class _Fitter:
 
     def _train(self, setup: Setup, loaded: Target, made: Inputs, request: Request, options: Options) -> _Found:
         """The model is changed as it goes: first to checkpointing, and then perhaps to a chunked loss."""
+        if self._has_only_logits is None:
+            self._has_only_logits = self._returns_only_logits(loaded, made, request)
+            self.notes += [_NEXT_TOKEN] * self._has_only_logits
+        if self._has_only_logits and not request.chunked_loss:
+            setup = setup.adding(next_token_loss=True)
         rows: list[FitRow] = []
         usable = []
         for optimizer in map(str, setup.names):
@@ -167,12 +181,15 @@ class _Fitter:
         plain = replace(request, lora=None, lora_targets=(), quantize="none", chunked_loss=False)
 
         def add_rows(target: Target, optimizers: list[str], savers: dict[str, bool]) -> Passes:
-            runs = self._runs(_recipe(setup, optimizers[0], savers), target, request, options, optimizers)
+            needs_loss = "next_token_loss" in setup.options and "chunked_loss" not in savers
+            runs = self._runs(_recipe(setup, optimizers[0], savers), target, request, options, optimizers, needs_loss)
             first = runs.first(made)
             rows.extend(self._row(setup, each, savers, **self._figures(runs, first, made, each)) for each in optimizers)
             return first
 
         first = last = add_rows(loaded, usable, {})
+        if request.lora is None:
+            self._trainable = first.report.trainable_params
         savers: dict[str, bool] = {}
         for saver, words in _SAVERS.items():
             optimizers = usable if saver == "checkpointing" else self._helped_by_chunks(loaded, request, last, usable)
@@ -190,8 +207,14 @@ class _Fitter:
             except Exception as error:
                 rows += [self._row(setup, each, savers, reason=_reason(error)) for each in optimizers]
                 break
-            self.notes += [f"Rows with {words}: {note}" for note in changed.notes]
+            self.notes += [f"Rows with {words}: {note}" for note in changed.notes if note not in (OWN_SWITCH, OWN_LOSS)]
         return first.report, sorted(rows, key=lambda row: list(setup.names).index(row.options["optimizer"]))
+
+    def _returns_only_logits(self, loaded: Target, made: Inputs, request: Request) -> bool:
+        if request.chunked_loss:  # It has that loss already, and may have had its own.
+            self.notes += [_IF_ONLY_LOGITS] * (OWN_LOSS in loaded.notes)
+            return False
+        return returns_only_logits(loaded.model, made)
 
     def _helped_by_chunks(self, target: Target, request: Request, passes: Passes, optimizers: list[str]) -> list[str]:
         """A chunked loss gets a row where it may decide: the step does not fit, though its update does."""
@@ -209,14 +232,24 @@ class _Fitter:
         first = runs.first(made)
         figures = self._figures(runs, first, made, None)
         if tokens := made.tokens or first.report.run.tokens:
-            figures |= self._context(runs, first, figures["batch"], tokens, _positions(loaded.model))
+            figures |= self._context(runs, first, figures["batch"], tokens, positions_in(loaded.model))
         return first.report, [self._row(setup, None, {"stage": "prefill"} if has_cache else {}, **figures)]
 
-    def _runs(self, recipe: str, target: Target, request: Request, options: Options, optimizers: list[str]) -> _Runs:
-        def run(inputs: Inputs, size: str, ceiling: float) -> Passes:
+    def _runs(
+        self,
+        recipe: str,
+        target: Target,
+        request: Request,
+        options: Options,
+        optimizers: list[str],
+        needs_loss: bool = False,
+    ) -> _Runs:
+        def run(inputs: Inputs, size: str, bounds: Bounds) -> Passes:
             self._progress.update(f"{self._stage}: {recipe}{size}")
-            passes = self._runner.run(target, inputs, options, optimizers, ceiling)
-            self.notes += passes.report.run.notes
+            own = replace(options, backward=next_token_loss(target.model, inputs)) if needs_loss else options
+            passes = self._runner.run(target, inputs, own, optimizers, bounds)
+            if not size:  # The search's runs are of steps that the table does not show.
+                self.notes += passes.report.run.notes
             return passes
 
         return _Runs(run, target, request, self._room.fits_up_to)
@@ -226,41 +259,58 @@ class _Fitter:
         tokens = made.tokens or first.report.run.tokens or 0
         most = max(batch, min(MAX_BATCH, MAX_TOKENS // max(1, tokens // batch)))
         size, limit = self._largest(runs, first, optimizer, "batch", batch, most)
-        if limit == "search":
-            self.notes.append(f"* The search for a batch ends at {size:,}, which fits.")
         verdict = self._room.verdict(peak)
         return {"batch": batch, "peak_bytes": peak, "verdict": verdict, "largest_batch": size, "batch_limit": limit}
 
     def _context(self, runs: _Runs, first: Passes, batch: int, tokens: int, positions: int | None) -> dict[str, Any]:
         most = min(positions or MAX_TOKENS, MAX_TOKENS // batch)
-        size, limit = self._largest(runs, first, None, "seq", max(1, tokens // batch), most)
-        if limit == "search" and size == positions:
-            limit = "positions"
-            self.notes.append(f"* The model has positions for {size:,} tokens, and they all fit.")
-        elif limit == "search":
-            self.notes.append(f"* The search for a context ends at {size:,} tokens, which fit.")
+        size, limit = self._largest(runs, first, None, "seq", max(1, tokens // batch), most, positions)
         if positions is None and size and limit != "error":
             self.notes.append(_NO_POSITIONS)
         return {"longest_context": size, "context_limit": limit}
 
     def _largest(
-        self, runs: _Runs, first: Passes, optimizer: str | None, flag: str, start: int, most: int
+        self,
+        runs: _Runs,
+        first: Passes,
+        optimizer: str | None,
+        flag: str,
+        start: int,
+        most: int,
+        positions: int | None = None,
     ) -> tuple[int, Limit]:
         state = first.updates[optimizer].state
-        levels_at = partial(runs.levels, flag, optimizer, state)
-        size, error = largest(
-            levels_at, start=start, most=most, limit=self._room.fits_up_to, fixed=first.at_start + state
-        )
-        if error is None:
-            return size, "search" if size == most else "memory"
-        self.notes.append(f"* --{flag} {size + 1} cannot be counted: {summary_of(error)}.")
-        return size, "error"
+        calls, end, tried = max(MAX_OPERATORS, 2 * first.operators), most, start
+
+        def levels_at(size: int, may_stop: bool) -> Levels:
+            nonlocal tried
+            tried, ceiling = size, self._room.fits_up_to - state if may_stop else math.inf
+            return runs.levels(flag, optimizer, size, Bounds(ceiling, calls if size > start else math.inf))
+
+        search = partial(largest, levels_at, start=start, limit=self._room.fits_up_to, fixed=first.at_start + state)
+        while True:
+            try:
+                size, error = search(most=end)
+                break
+            except TooLong:  # Calls mostly grow in proportion to the size. If they grow faster, the range is halved.
+                end = min(start * calls // first.operators, (start + tried) // 2)
+        if error is not None:
+            self.notes.append(f"* --{flag} {size + 1} cannot be counted: {summary_of(error)}.")
+            return size, "error"
+        if size < end:
+            return size, "memory"
+        if size == positions:
+            self.notes.append(f"* The model has positions for {size:,} tokens, and they all fit.")
+            return size, "positions"
+        self.notes.append(f"* The search for {_ENDED[flag].format(size)}.{_TOO_LONG.format(flag) * (end < most)}")
+        return size, "search"
 
     def _row(
         self, setup: Setup, optimizer: str | None, more: Mapping[str, Any] | None = None, **figures: Any
     ) -> FitRow:
         options = setup.options | ({"optimizer": optimizer} if optimizer else {}) | dict(more or {})
-        options |= {} if is_library(self._name) else {"weight_free": True}
+        if "chunked_loss" in options:
+            options.pop("next_token_loss", None)
         command = command_for(self._name, self._model | {"hardware": self._device_name} | options)
         recipe = _recipe(setup, optimizer, more or {})
         return FitRow(recipe=recipe, trains=optimizer is not None, options=options, command=command, **figures)
@@ -270,23 +320,22 @@ class _Runs:
     """One model's runs, by the size that differs from its request. Optimizers share them."""
 
     def __init__(
-        self, run: Callable[[Inputs, str, float], Passes], target: Target, request: Request, limit: int
+        self, run: Callable[[Inputs, str, Bounds], Passes], target: Target, request: Request, limit: int
     ) -> None:
         self._run, self._target, self._request, self._limit = run, target, request, limit
         self._done: dict[tuple[str, int | None], Passes] = {}
 
     def first(self, inputs: Inputs) -> Passes:
-        passes = self._run(inputs, "", math.inf)
+        passes = self._run(inputs, "", Bounds())
         self._done["batch", _batch_of(inputs)] = self._done["seq", self._request.seq] = passes
         return passes
 
-    def levels(self, flag: str, optimizer: str | None, state: int, size: int, may_stop: bool) -> Levels:
+    def levels(self, flag: str, optimizer: str | None, size: int, bounds: Bounds) -> Levels:
         if (flag, size) not in self._done:
             change: dict[str, Any] = {flag: size}
             inputs = self._target.make_inputs(replace(self._request, **change))
-            ceiling = self._limit - state if may_stop else math.inf
             try:
-                self._done[flag, size] = self._run(inputs, f", {flag} {size:,}", ceiling)
+                self._done[flag, size] = self._run(inputs, f", {flag} {size:,}", bounds)
             except PastCeiling:
                 return {"at least": self._limit + 1}
         return self._done[flag, size].levels(optimizer)
@@ -304,10 +353,6 @@ def _batch_of(inputs: Inputs) -> int:
     """The size that `--batch` would change."""
     sizes = (len(tensor) for tensor in tensors_of((inputs.args, inputs.kwargs)) if tensor.dim())
     return inputs.samples or next(sizes, 1) or 1
-
-
-def _positions(model: Any) -> int | None:
-    return positions_of(model.config) if is_transformers_model(model) else None
 
 
 def _prompt(target: Target, inputs: Inputs) -> Inputs:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ from flopwatch.torch_internals.dispatch import Args, Kwargs, Operator
 from flopwatch.torch_internals.tensors import PLAIN_TENSORS, has_storage, storage_key
 
 _COMMON_VIEWS = ("view", "_unsafe_view", "t", "transpose", "detach", "alias", "expand", "slice", "unsqueeze", "permute")
+_SPLITS = frozenset({"aten::unbind", "aten::split", "aten::unsafe_split"})
 _VIEWS = frozenset(f"aten::{name}" for name in _COMMON_VIEWS)
 
 
@@ -46,6 +47,8 @@ class Passes(NamedTuple):
     by_place: Levels
     updates: dict[str | None, UpdateBytes]
     """By optimizer, and for none."""
+    operators: int
+    """How many calls the run made."""
 
     def levels(self, optimizer: str | None) -> Levels:
         state = self.updates[optimizer].state
@@ -60,6 +63,15 @@ class PastCeiling(BaseException):
     """Ends a run whose only question is answered. Like Ctrl-C, it is not for the model to catch."""
 
 
+class TooLong(BaseException):
+    """Ends a run that makes more calls than the search can wait for."""
+
+
+class Bounds(NamedTuple):
+    level: float = math.inf
+    operators: float = math.inf
+
+
 class Runner:
     """It remembers updates, which depend only on the optimizer and on the layout of the weights that train."""
 
@@ -69,23 +81,27 @@ class Runner:
         """Of the first run. No later one is priced."""
 
     def run(
-        self, target: Target, inputs: Inputs, options: Options, optimizers: Sequence[str], ceiling: float = math.inf
+        self, target: Target, inputs: Inputs, options: Options, optimizers: Sequence[str], bounds: Bounds
     ) -> Passes:
-        """Raises PastCeiling, if it finds in backward that the level has passed `ceiling`."""
+        """Raises PastCeiling or TooLong, if it finds that the run has passed one of its bounds."""
         step = Step(target.model, inputs.args, inputs.kwargs, replace(options, memory=False))
         passes = None
+        ending: type[BaseException] = PastCeiling
         # The exception ends inside: its frames hold meta tensors, which the weight-free run would search for.
-        with entered(step), suppress(PastCeiling):
-            passes = self._run_entered(step, optimizers, ceiling)
+        with entered(step):
+            try:
+                passes = self._run_entered(step, optimizers, bounds)
+            except (PastCeiling, TooLong) as end:
+                ending = type(end)
         if passes is None:
-            raise PastCeiling
+            raise ending
         return passes._replace(report=described(passes.report, step))
 
-    def _run_entered(self, step: Step, optimizers: Sequence[str], ceiling: float) -> Passes:
+    def _run_entered(self, step: Step, optimizers: Sequence[str], bounds: Bounds) -> Passes:
         trackers: list[_Tracker] = []
 
         def observers() -> list[Observer]:
-            trackers[:] = [_Tracker((step.args, step.kwargs), ceiling)]
+            trackers[:] = [_Tracker((step.args, step.kwargs), bounds)]
             return [*trackers] if self.rows is None else [*trackers, _Muting()]
 
         report = count_step(step, observers)
@@ -97,7 +113,8 @@ class Runner:
             if (name, layouts) not in self._updates:
                 self._updates[name, layouts] = _update_bytes(trained, replace(step.options, optimizer=name))
             updates[name] = self._updates[name, layouts]
-        return Passes(report, *trackers.pop().levels(), updates)
+        tracker = trackers.pop()
+        return Passes(report, *tracker.levels(), updates, tracker.operators)
 
 
 def _layout(tensor: Any) -> tuple[Any, ...]:
@@ -120,12 +137,17 @@ def _update_bytes(weights: Sequence[Tensor], options: Options) -> UpdateBytes:
 class _Tracker(MemoryTracker):
     """Also keeps the highest level in each place, which two batches share even where their operators differ."""
 
-    def __init__(self, inputs: Any, ceiling: float) -> None:
+    def __init__(self, inputs: Any, bounds: Bounds) -> None:
         super().__init__(inputs)
-        self._ceiling, self._is_past = ceiling, False
+        self._ceiling, self._most_operators = bounds
+        self._is_past, self.operators = False, 0
         self._highest: dict[Hashable, int] = {}
 
     def around_operator(self, proceed: Proceed, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        self.operators += _pieces(operator, args, kwargs) if operator.name in _SPLITS else 1
+        if self.operators > self._most_operators:
+            self._most_operators = math.inf  # What cleans up on the way out may call more.
+            raise TooLong
         if operator.name in _VIEWS and self._knows(args[0]):  # Half of all calls, and none can raise the level.
             return proceed(operator, args, kwargs)
         result = super().around_operator(proceed, operator, args, kwargs)
@@ -144,6 +166,13 @@ class _Tracker(MemoryTracker):
 
     def _knows(self, tensor: Tensor) -> bool:
         return type(tensor) in PLAIN_TENSORS and has_storage(tensor) and storage_key(tensor) in self._live.blocks
+
+
+def _pieces(operator: Operator, args: Args, kwargs: Kwargs) -> int:
+    """A loop over tokens often starts with one call that makes a view of each, and that takes as long as many."""
+    size = args[1] if "split" in operator.name and len(args) > 1 and isinstance(args[1], int) else 1
+    length: int = args[0].shape[operator.argument("dim", args, kwargs) or 0] if args[0].ndim else 1
+    return max(1, length // max(1, size))
 
 
 class _Muting(Observer):

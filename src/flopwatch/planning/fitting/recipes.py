@@ -16,14 +16,30 @@ class Setup(NamedTuple):
     names: dict[str | None, str]
     """By optimizer. None is inference."""
 
+    @property
+    def trains(self) -> bool:
+        return None not in self.names
+
+    def adding(self, **options: Any) -> Setup:
+        return self._replace(options=self.options | options)
+
 
 def setups(half: str, lora: int, lora_targets: tuple[str, ...]) -> list[Setup]:
     """From the one that changes training least. `half` is "bf16", or "16" on a device without bfloat16."""
     mixed, true = f"{half}-mixed", f"{half}-true"
-    adapters = {"precision": true, "lora": lora} | ({"lora_targets": ",".join(lora_targets)} if lora_targets else {})
+    adapters: dict[str, Any]
+    if half == "bf16":
+        adapters = {"precision": true}
+        full = [
+            Setup({"precision": mixed}, {"adamw": f"Full, {mixed}"}),
+            Setup({"precision": true}, {"adamw": f"Full, {true}", "adamw8bit": "Full, 8-bit AdamW"}),
+        ]
+    else:  # AdamW's second moment underflows in float16. Without a precision, adapters are float32.
+        adapters = {"dtype": "float16"}
+        full = [Setup({"precision": mixed}, {"adamw": f"Full, {mixed}", "adamw8bit": "Full, 8-bit AdamW"})]
+    adapters |= {"lora": lora} | ({"lora_targets": ",".join(lora_targets)} if lora_targets else {})
     return [
-        Setup({"precision": mixed}, {"adamw": f"Full, {mixed}"}),
-        Setup({"precision": true}, {"adamw": f"Full, {true}", "adamw8bit": "Full, 8-bit AdamW"}),
+        *full,
         Setup(adapters, {"adamw": f"LoRA {lora}"}),
         Setup(adapters | {"quantize": "nf4"}, {"adamw": f"QLoRA {lora}"}),
         Setup({"precision": true}, {None: f"Inference, {true}"}),

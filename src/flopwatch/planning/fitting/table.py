@@ -161,8 +161,7 @@ class FitTable:
                 f"{smaller}, a smaller model or a larger device."
             )
         command = _broken(row.command) if breaks_lines else [row.command]
-        lead = "This shows what fills its memory. A .csv or .json (-o) has every row's command."
-        return [Text(text, "strong"), lead, *map(Code, command)]
+        return [Text(text, "strong"), "To see what fills that recipe's memory, run:", *map(Code, command)]
 
     def _document(self) -> dict[str, Any]:
         room = self.room

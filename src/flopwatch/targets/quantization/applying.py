@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -101,7 +102,7 @@ def _apply(plan: Plan, target: Target, layers: Layers) -> Target:
             model.set_submodule(path, replaced[module])
     keep_layers_called(model)
     notes = [f"Not quantized: {listed(list(dict.fromkeys(paths)))}, since {why}." for why, paths in left.items()]
-    return target.after(plan.words, *plan.notes, *notes)
+    return replace(target, is_quantized=True).after(plan.words, *plan.notes, *notes)
 
 
 def _matrices(model: nn.Module, layers: Layers) -> Iterator[Matrix]:

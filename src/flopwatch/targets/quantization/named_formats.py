@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from functools import partial
 
 import torch
 
 from flopwatch.errors import InputError, did_you_mean
 from flopwatch.hardware.gpus import gpu_of
-from flopwatch.hardware.precisions import has_dtype
+from flopwatch.hardware.precisions import has_dtype, unless_it_has
 from flopwatch.report.records import Hardware
 from flopwatch.targets.quantization.bitsandbytes_layers import Bitsandbytes
 from flopwatch.targets.quantization.packings import Blocks, Float8, Int4
@@ -16,25 +17,27 @@ from flopwatch.targets.quantization.plan import Matrix, Plan, UnfitError
 from flopwatch.targets.quantization.weights import Packing
 
 NAMES = ("nf4", "int8", "int4", "fp8", "none")
+_BY_BITS = {"4": "nf4, as QLoRA does, or int4", "8": "int8 or fp8"}
 _GROUPS = (128, 64, 32)
 _TILE = 16
 
 
 def check_format(name: object, hardware: Hardware | None) -> None:
     if name not in NAMES:
-        hint = did_you_mean(str(name).lower(), NAMES)
+        bits = re.search("[48]", str(name))
+        hint = f" For {bits[0]} bits, choose {_BY_BITS[bits[0]]}." if bits else did_you_mean(str(name), NAMES)
         raise InputError(f"--quantize has no format {name!r:.80}.{hint} The formats are {', '.join(NAMES)}.")
     if hardware is None:
         return
     if name == "fp8" and not has_dtype(hardware, "fp8"):
         raise InputError(
             f"{hardware.name} has no fp8 arithmetic, so it cannot run --quantize fp8. Choose int8, or a GPU from the "
-            "RTX 4090 and the H100 on."
+            f"RTX 4090 and the H100 on.{unless_it_has(hardware, 'fp8')}"
         )
     if name == "int4" and not has_dtype(hardware, "bfloat16"):
         raise InputError(
             f"{hardware.name} has no bfloat16 arithmetic, which the kernel of --quantize int4 needs. Choose nf4, or a "
-            "GPU from the A100 on."
+            f"GPU from the A100 on.{unless_it_has(hardware, 'bfloat16')}"
         )
 
 
