@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from flopwatch.capture.patches import Patch
-from flopwatch.torch_internals import compiler
+from flopwatch.torch_internals import compiler, inductor
 from flopwatch.torch_internals.autograd import BACKWARD_ENTRY, FUNCTION_ATTRIBUTES
 from flopwatch.torch_internals.compiler import never_compiled, unseen_by_compiler
 from flopwatch.torch_internals.dispatch import Mode, active_modes
@@ -54,8 +54,9 @@ class _Listeners(Generic[L]):
         pass
 
     def _tell(self, *news: Any) -> None:
-        for listener in (*self._leading, *self._others):
-            listener(*news)  # type: ignore[operator]
+        for name in ("_leading", "_others"):
+            for listener in getattr(self, name):
+                listener(*news)
 
 
 class Event(_Listeners[Proceed]):
@@ -146,9 +147,28 @@ class _CompiledCode(_Listeners[Callable[[bool], None]]):
         self._patch = Patch.replacing(
             *compiler.COMPILED_ENTRY,
             lambda plain: compiler.telling_of_entry(plain, self._tell),
-            during="`profile`, `flopwatch run`, a step that the Monitor counts",
+            during="Any count, `profile` and `flopwatch run`",
             why="Notices compiled code as it is entered.",
         )
+
+
+class _KernelLaunches(_Listeners[Proceed]):
+    """A listener gets `proceed`, the site in a wrapper of Inductor's, the kernel, and then its arguments."""
+
+    def __init__(self) -> None:
+        self._patch = Patch(
+            partial(inductor.launching_through, self._launch),
+            "The code of Inductor's generated wrappers",
+            during="Timing the modules of compiled code",
+            why="A copy puts a clock around each kernel. Nothing is compiled again.",
+        )
+
+    def _launch(self, *launch: Any, **kwargs: Any) -> Any:
+        return nested(self._others, self._run)(*launch, **kwargs)
+
+    @staticmethod
+    def _run(site: inductor.Site, kernel: Proceed, /, *args: Any, **kwargs: Any) -> Any:
+        return kernel(*args, **kwargs)
 
 
 class _FunctionCalls(_Listeners[Proceed]):
@@ -202,10 +222,11 @@ BACKWARD = Event(
     why="The gradients that a backward pass will write, the time of each of its nodes, and where DDP works.",
 )
 TO_NUMPY = Event("torch", "Tensor.numpy", during="Any count", why="Arithmetic in NumPy is listed as uncounted.")
-TO_LIST = Event("torch", "Tensor.tolist", during="A step that the Monitor counts", why="Values may decide on the work.")
+TO_LIST = Event("torch", "Tensor.tolist", during="Any count", why="Values may decide on the work, or stall a GPU.")
 FUNCTION_CALL = _FunctionCalls()
 OPTIMIZER_STEP = _OptimizerSteps()
 COMPILED_CODE = _CompiledCode()
+KERNEL_LAUNCH = _KernelLaunches()
 NEW_SUBMODULE = _NewSubmodules()
 
 EAGER = Patch(

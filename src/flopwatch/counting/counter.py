@@ -9,8 +9,11 @@ from typing import Any
 from torch import nn
 
 from flopwatch.capture import Observer, Options, Scope, Session
+from flopwatch.counting.compiled import CompiledModules
+from flopwatch.counting.data_wait import DataWait
 from flopwatch.counting.experts import ActiveParameters
 from flopwatch.counting.model_parallel import ModelParallel
+from flopwatch.counting.reads import Reads
 from flopwatch.counting.written_attention import WrittenAttention
 from flopwatch.errors import FlopwatchError, UncountedError, UncountedWarning
 from flopwatch.memory.tracker import MemoryTracker
@@ -27,8 +30,11 @@ from flopwatch.weight_free.run import current_weight_free
 
 def session_for(model: nn.Module | None, options: Options, *more: Observer, step: Step | None = None) -> Session:
     """A session with the observers that a whole report needs. It is weight-free inside a weight-free run."""
-    observers: list[Observer] = [FirstBatch()] if step is None else [step.snapshot, FirstBatch(step.args, step.kwargs)]
-    observers.append(ActiveParameters())
+    observers: list[Observer] = [FirstBatch()]
+    if step is not None:
+        observers = [step.snapshot, FirstBatch(step.args, step.kwargs, step.padding)]
+    observers += [ActiveParameters(), Reads()]
+    observers.append(CompiledModules(step and step.function))
     if is_distributed():
         observers.append(ModelParallel(() if step is None else (step.args, step.kwargs)))
     if options.attention == "masked":
@@ -113,4 +119,4 @@ class Profiler(Counter):
         if current_weight_free() is not None:
             return []
         clock = clock_of(self._model)
-        return [OperatorTimer(clock, HeadStart(clock))]
+        return [OperatorTimer(clock, HeadStart(clock)), DataWait(clock)]

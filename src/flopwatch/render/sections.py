@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from flopwatch.errors import InputError
 from flopwatch.hardware.roofline import Place, Roofline, peaks_needed
-from flopwatch.render import advice, device_time, memory, summary, units
+from flopwatch.render import advice, compilation, device_time, memory, summary, units
 from flopwatch.render.document import Block, Cell, Fact, Section, Table, Text, as_text
 from flopwatch.render.module_tables import leaders, modules
 from flopwatch.render.totals import (
@@ -52,6 +52,7 @@ def report_sections(report: Report, *, depth: int | None = None, top: int | None
         time(report, tree.totals),
         None if report.device_time else advice.section(report, top),
         roofline(report, top),
+        compilation.section(report, top),
         memory.section(report, tree, top),
         modules(report, tree, depth),
         leaders(report, tree, depth, top),

@@ -12,6 +12,7 @@ from flopwatch.errors import InputError, UnknownNameError, did_you_mean
 from flopwatch.files import PathLike
 from flopwatch.report import paths
 from flopwatch.report.call import PHASES
+from flopwatch.report.compilation import Compilation
 from flopwatch.report.device_time import LOADING, Collective, DeviceTime
 from flopwatch.report.records import Attention, Hardware, Memory, ModuleRecord, Row, Run, Timing, Verdict
 
@@ -39,6 +40,8 @@ class Report:
     """Where a traced device's time went. None without device events, and in a selection."""
     collectives: tuple[Collective, ...] = ()
     """Those of a trace, with their times, the longest first. A selection has none."""
+    compilation: Compilation | None = None
+    """The kernels, graph breaks and recompilations of compiled code that was timed. None in a selection."""
 
     @cached_property
     def macs(self) -> int:
@@ -243,7 +246,7 @@ class Report:
         return html_of(report_sections(self))
 
     def _select(self, step: str, **changes: Any) -> Report:
-        of_whole_run: dict[str, Any] = {"memory": None, "device_time": None, "collectives": ()}
+        of_whole_run: dict[str, Any] = {"memory": None, "device_time": None, "collectives": (), "compilation": None}
         return replace(self, selection=(*self.selection, step), **of_whole_run, **changes)
 
     def _select_modules(self, name: str, root: str, keep: Callable[[str], bool]) -> Report:

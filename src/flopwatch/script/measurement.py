@@ -13,12 +13,14 @@ from flopwatch.counting.counter import session_for
 from flopwatch.render import units
 from flopwatch.report.records import OVERHEAD, Timing
 from flopwatch.report.report import Report, with_notes
+from flopwatch.script.compiled_step import CompiledStep
 from flopwatch.script.facts import StepFacts, TopLevelCall, difference
 from flopwatch.script.turns import Turns
 from flopwatch.state.batch import total_size
 from flopwatch.state.padding import padding_of, with_padding
 from flopwatch.timing import fitting
 from flopwatch.timing.clock import Clock, clock_of
+from flopwatch.timing.compiled import KernelTimer
 from flopwatch.timing.head_start import HeadStart
 from flopwatch.timing.timers import ModuleTimer, OperatorTimer
 from flopwatch.torch_internals.compiler import will_restore_dispatch_keys
@@ -50,6 +52,7 @@ class MeasuredStep:
         self._unlike: list[str] = []
         """For each step that was timed in vain, what it took and how it differed."""
         self.turns = Turns()
+        self._compiled = CompiledStep()
         self._began_outside = False
         self._stand_in: StandInMode | None = None
 
@@ -64,6 +67,7 @@ class MeasuredStep:
     def next_step(self) -> None:
         self.turns.next_turn(self.step + 1)
         self.end_step()
+        self._compiled.history.step_ended(self.step)
         self.step += 1
 
     def redefine(self, bounds: str, is_first_step: bool) -> None:
@@ -94,7 +98,7 @@ class MeasuredStep:
                 clock = clock_of(module)
                 self.turns.begin(self.step, clock)
                 self._timer = OperatorTimer(clock, HeadStart(clock))
-                self._session = session_for(None, self._options, self._timer)
+                self._session = session_for(None, self._options, self._compiled.observer(), self._timer)
                 for model in self.models:
                     if any(part is module for part in model.modules()):
                         self._session.inventory.admit(model, caller="")
@@ -103,7 +107,7 @@ class MeasuredStep:
                 assert self._counted is not None
                 _, inventory, clock = self._counted
                 clock.wait()
-                self._timer = ModuleTimer(inventory, clock)
+                self._timer = (KernelTimer if self._compiled.wants_kernels else ModuleTimer)(inventory, clock)
                 self._session = self._timer.session
         self._began_outside = self.step == self._number and not will_restore_dispatch_keys()
         self._session.__enter__()
@@ -141,6 +145,12 @@ class MeasuredStep:
             self._counted = (facts, session.inventory, timer.clock)
             self.report = self._described(session.report(), facts, session.inventory.main)
             self.turns.counted(self.report)
+            self._compiled.counted()
+        elif isinstance(timer, KernelTimer) and self._counted is not None:
+            if not difference(self._counted[0], facts, is_first_step=self._number == 1):
+                self.report, self._counted = self._compiled.with_kernels(timer, self.step), None
+            elif self.step > self._number + 2 * _MOST_TRIES:
+                self._counted = None
         elif self._counted is not None and self.report is not None:
             if differs := difference(self._counted[0], facts, is_first_step=self._number == 1):
                 took = units.seconds(sum(timer.seconds().values()))
@@ -151,13 +161,17 @@ class MeasuredStep:
             else:
                 self.report = self._with_times(self.report, timer, facts)
                 self.turns.timed(self.step)
+                if self._compiled.wants_kernels:
+                    return
             self._counted = None  # The script may want its model freed.
 
     def final_report(self) -> Report | None:
         self.end_step()
         if self.report is None:
             return None
-        return self.turns.added_to(self.report if self._counted is None else self._with_own_times(self.report))
+        is_timed = self._counted is None or self._compiled.wants_kernels
+        report = self.turns.added_to(self.report if is_timed else self._with_own_times(self.report))
+        return self._compiled.added_to(report, self.step)
 
     def _with_own_times(self, counted: Report) -> Report:
         if not self._unlike:
@@ -172,7 +186,8 @@ class MeasuredStep:
         elif len(facts.batches) > 1 and facts.backward_passes > 1:
             notes.append(f"It holds {len(facts.batches)} forward and backward passes; the inputs are the first one's.")
             samples, tokens = total_size(batch.size(model) for batch in facts.batches)
-            run = with_padding(report.run, (mask for masks in facts.padding.values() for mask in masks))
+            masks = [mask for padding in facts.padding.values() for mask in padding]
+            run = with_padding(report.run, masks) if masks else report.run
             report = replace(report, run=replace(run, samples=samples, tokens=tokens))
         if facts.calls_in_both_modes:
             notes.append("It calls modules of one class in both train and eval mode, and so may hold an evaluation.")
@@ -189,9 +204,9 @@ class MeasuredStep:
         places, operators = timer.seconds(), fitting.seconds_by_row(counted.rows)
         untimed = replace(counted, rows=tuple(row._replace(seconds=None) for row in counted.rows if row.op != OVERHEAD))
         method = f"Step {self.step}, once, in {timer.clock.name}, with only a clock at each module."
-        timing = Timing(method=f"{method} {fitting.AS_COMPILED}", repeats=(sum(places.values()),))
+        timing = Timing(method=method, repeats=(sum(places.values()),))
         if facts.is_compiled:
-            return fitting.with_module_times(untimed, timing, places)
+            return self._compiled.timed(untimed, timing, places)
         like = f"Its inputs and layer calls matched step {self._number}, whose operators share each module's time."
         timing = replace(timing, method=f"{method} {like}")
         return fitting.with_operator_times(untimed, timing, places, operators, timer.clock)

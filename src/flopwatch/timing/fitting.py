@@ -19,7 +19,6 @@ from flopwatch.timing.clock import Clock
 
 ALL_OPERATORS = "(all operators)"
 """The `op` of rows that hold a module's whole time, where operators have none of their own."""
-AS_COMPILED = "Compiled code was timed as compiled and counted eagerly, so its parts have counts but no times."
 
 K = TypeVar("K", bound=Hashable)
 RowKey = tuple[Any, ...]
@@ -52,7 +51,7 @@ def with_operator_times(
     overhead.update({place: seconds for place, seconds in between.items() if place[0] in known})  # type: ignore[misc]
 
     weighed = [*(((row.module, row.phase), row.seconds or 0.0) for row in rows), *overhead.items()]
-    holders = {place: _holder(place, totals) for place, _ in weighed}
+    holders = {place: holder_of(place, totals) for place, _ in weighed}
     weights = _summed((holders[place], seconds) for place, seconds in weighed)
     for place, total in totals.items():
         if weights[place] < total and not (clock.is_host and weights[place]):
@@ -85,7 +84,7 @@ def _scaled(counted: Report, timing: Timing, places: Mapping[Place, float]) -> d
     return {place: seconds * scale for place, seconds in totals.items()}
 
 
-def _holder(place: Place, timed: Mapping[Place, float]) -> Place:
+def holder_of(place: Place, timed: Mapping[Place, float]) -> Place:
     """The nearest place that was timed: a fused kernel or a scripted module does work for modules never called."""
     path, phase = place
     while True:

@@ -17,6 +17,8 @@ from flopwatch.report.report import Report, with_notes
 from flopwatch.state.step import Step
 from flopwatch.timing import fitting
 from flopwatch.timing.clock import clock_for
+from flopwatch.timing.compile_history import CompileHistory
+from flopwatch.timing.compiled import EagerStep, KernelTimer, KernelTimes, with_kernel_times
 from flopwatch.timing.head_start import HeadStart
 from flopwatch.timing.timers import ModuleTimer, OperatorTimer
 from flopwatch.torch_internals.profiler import is_torch_profiler_running
@@ -105,9 +107,7 @@ class Passes:
         whole = f"Whole steps in {self._clock.name}, with nothing attached."
 
         if self._is_compiled:
-            method = f"{whole} {fitting.AS_COMPILED}"
-            places = self._place_seconds(self._name_modules(), effort)
-            report = fitting.with_module_times(self._counted, Timing(method=method, repeats=tuple(steps)), places)
+            report = self._compiled_report(Timing(method=whole, repeats=tuple(steps)), effort)
         else:
             method = f"{whole} Modules and operators were timed in further passes, and scaled to add up to it."
             passes = self._collect("Timing operators", self._time_operators, effort)
@@ -130,7 +130,7 @@ class Passes:
     def _place_seconds(self, inventory: Inventory, effort: Effort) -> dict[Place, float]:
         def time_modules() -> dict[Place, float]:
             self._prepare()
-            timer = ModuleTimer(inventory, self._clock, self._is_compiled)
+            timer = ModuleTimer(inventory, self._clock, may_be_compiled=False)
             with timer.session:
                 self._step()
             return timer.seconds()
@@ -148,14 +148,24 @@ class Passes:
             self._notes.append("The work changes from step to step, so the timed steps differ from the counted one.")
         return fitting.seconds_by_row(report.rows), session.inventory
 
-    def _name_modules(self) -> Inventory:
-        """A function's modules are named in the order of their calls, which compiled code hides."""
-        if self._step.module is not None:
-            return Inventory(self._step.module)
+    def _compiled_report(self, timing: Timing, effort: Effort) -> Report:
+        """Compiled code hides its modules, their names and their order, so an eager pass comes first."""
+        self._progress.update("Following modules")
         self._prepare()
-        with Session() as session:
+        with Session(self._step.module, self._step.options, [eager := EagerStep()]) as session:
             self._step()
-        return session.inventory
+        operations = eager.operations()
+
+        def time_kernels() -> KernelTimes:
+            self._prepare()
+            timer = KernelTimer(session.inventory, self._clock)
+            with timer.session:
+                self._step()
+            return timer.times(operations)
+
+        passes = self._collect("Timing kernels", time_kernels, effort)
+        report = with_kernel_times(self._counted, timing, passes, "in further passes")
+        return CompileHistory().added_to(report, eager.functions(), is_whole_process=False)
 
     def _prepare(self) -> None:
         self._step.rewind(stays_warm=True)

@@ -147,12 +147,16 @@ class ModuleTimer(_Timer):
     def seconds(self) -> dict[Place, float]:
         """Each place that was really called. It holds the time of the submodules that were inlined into it."""
         places: dict[Place, float] = {}
-        for ((path, phase), _), seconds in self._read().items():
-            while path and path not in self.module_calls:  # Gradients accumulate at a weight's owner, called or not.
-                path = paths.parent_of(path)
-            place = (self.session.inventory.final_path(path), phase)
+        for (charged, _), seconds in self._read().items():
+            place = self._called_place(charged)
             places[place] = places.get(place, 0.0) + seconds
         return places
+
+    def _called_place(self, place: Place) -> Place:
+        path, phase = place
+        while path and path not in self.module_calls:  # Gradients accumulate at a weight's owner, called or not.
+            path = paths.parent_of(path)
+        return self.session.inventory.final_path(path), phase
 
 
 class ModeCosts(NamedTuple):
