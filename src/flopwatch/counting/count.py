@@ -14,7 +14,6 @@ from flopwatch.capture import Observer, Options, muted
 from flopwatch.counting.counter import announce_uncounted, session_for
 from flopwatch.errors import InputError
 from flopwatch.hardware import resolve
-from flopwatch.hardware.gpus import gpu_of
 from flopwatch.hardware.precisions import check_precision, precision_named
 from flopwatch.report.records import Attention, Hardware
 from flopwatch.report.report import Report, with_notes
@@ -25,7 +24,6 @@ from flopwatch.weight_free.run import WeightFree, current_weight_free
 Backward = bool | Callable[[Any], Tensor]
 
 _ON_META = "The model reads a tensor's values, which the meta device does not have. Count it with weight_free=True."
-_ON_CPU = "This ran on a CPU, with its kernels. A weight-free run follows those of {}, which need other memory."
 _OUT_OF_BATCHES = (
     "The step ran out of items. It may run more than once, and {} cannot be put back in between. "
     "Fetch the batch first, and pass it as an argument."
@@ -129,11 +127,11 @@ def described(report: Report, step: Step) -> Report:
     hardware = step.options.hardware
     if hardware is not None:
         report = replace(report, hardware=hardware)
-        if not report.run.weight_free and report.run.device == "cpu" and gpu_of(hardware) is not None:
-            report = with_notes(report, _ON_CPU.format(hardware.name))
     run, batches = report.run, step.options.accumulate
     samples, tokens = (size and size * batches for size in (run.samples, run.tokens))
+    positions, hidden = (size and size * batches for size in (run.masked_positions, run.padding_tokens))
     run = replace(run, recipe=step.recipe(report), samples=samples, tokens=tokens)
+    run = replace(run, masked_positions=positions, padding_tokens=hidden)
     return with_notes(replace(report, run=run), *step.notes)
 
 
