@@ -73,5 +73,17 @@ def test_a_time_first_layer_and_the_printed_fact():
     assert "30.0%: the mask hides 6 of 20 positions" in str(report)
 
 
+def test_a_mask_that_the_model_makes_from_its_ids():
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.layer = nn.Embedding(2, 4), nn.TransformerEncoderLayer(4, 1, 8, batch_first=True)
+
+        def forward(self, ids):
+            return self.layer(self.embedding(ids), src_key_padding_mask=ids == 0)
+
+    assert fw.count(Encoder(), KEPT).padding == 0.3
+
+
 def test_a_mask_without_values_gives_no_figure():
     assert fw.count(Model(), (IDS.to("meta"), KEPT.to("meta")), weight_free=True).padding is None

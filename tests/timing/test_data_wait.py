@@ -106,7 +106,7 @@ def test_run_shares_out_the_start_of_an_epoch_and_leaves_out_an_evaluation(run, 
     _, report = run(START, code)
 
     assert report.data_wait == 2 * 300 / 6  # Steps 3 to 8 are followed by two starts.
-    assert report.timing.between_steps == report.data_wait + 11
+    assert report.timing.between_steps == pytest.approx(report.data_wait + 4 * 11 / 6)  # Two lead to an evaluation.
 
 
 def test_a_function_that_runs_a_model_for_its_batch_is_no_wait(run, simulated_time):
@@ -126,6 +126,24 @@ def test_a_function_that_runs_a_model_for_its_batch_is_no_wait(run, simulated_ti
     _, report = run(START, code)
 
     assert (report.data_wait, report.seconds) == (None, STEP + 1 + 3 + 20)
+
+
+@pytest.mark.parametrize("loader", ["DataLoader", "function", "unknown"])
+def test_a_wait_beside_a_compiled_model(run, simulated_time, loader):
+    code = f"""{FETCHES[loader]}
+model = torch.compile(torch.nn.Linear(4, 4), backend="aot_eager")
+optimizer = SlowOptimizer(model.parameters())
+for _ in range(5):
+    loss = model(torch.ones(2, 4)).sum()
+    fetch()
+    loss.backward()
+    optimizer.step()
+"""
+
+    _, report = run(START, code)
+
+    assert (report.seconds, report.timing.between_steps) == (pytest.approx(7), pytest.approx(500))
+    assert report.data_wait == (None if loader == "unknown" else 500)
 
 
 def test_stop_goes_on_until_the_workers_queue_is_used_up(run):

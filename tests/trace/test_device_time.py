@@ -431,3 +431,4 @@ def test_a_cpus_trace_says_how_long_it_loaded_data(tmp_path):
     text = flat(fw.read_trace(write(tmp_path, [span("user_annotation", LOADER, -990, 980), *one_product()])))
 
     assert "Loading data took 980 us" in text and "the trace spans 1.00 ms" in text
+    assert "Data wait 980 us, 98.0% of the span" in text

@@ -75,6 +75,23 @@ def test_a_loader_inside_the_step_and_a_device_that_is_behind(device):
     assert (running.seconds, running.loop_seconds, running.data_wait, running.padding) == (8, 8, 6, 0.25)
 
 
+def test_the_padding_of_a_compiled_model_follows_each_step():
+    class Masked(torch.nn.Linear):
+        def forward(self, x, attention_mask):
+            return super().forward(x) * attention_mask[..., None]
+
+    graphs, shares = [], []
+    model = torch.compile(Masked(3, 3), backend=lambda graph, inputs: graphs.append(graph) or graph)
+    monitor = fw.Monitor(model, PEAK)
+
+    for length in (1, 2, 4):
+        with monitor.step():
+            model(torch.ones(1, 4, 3), torch.arange(4)[None] < length).sum().backward()
+        shares.append(monitor.last.padding)
+
+    assert (shares, len(graphs)) == ([0.75, 0.5, 0], 1)
+
+
 def test_a_hand_written_loader_is_time_between_steps(device):
     model = Timed(device)
     monitor = fw.Monitor(model, PEAK)

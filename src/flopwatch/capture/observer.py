@@ -45,6 +45,9 @@ class Observer:
     def outermost_call(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         """A module is called from outside any other."""
 
+    def inner_call(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        """A module is called by another, with keyword arguments."""
+
     def other_module(self, module: nn.Module) -> None:
         """A module that is no part of the model is about to run."""
 

@@ -119,6 +119,7 @@ class Session(Scope):
         self._unseen, self._threads = self._recorder.unseen, OtherThreads(self._position, self._recorder)
         self._around_module = listeners_for(Observer.around_module, observers)
         self._outermost_call = listeners_for(Observer.outermost_call, observers)
+        self._inner_call = listeners_for(Observer.inner_call, observers)
         self._around_loading = listeners_for(Observer.around_loading, observers)
         self._is_timed = not self._counts or bool(listeners_for(Observer.around_recording, observers))
         self._open_updates: list[bool] = []
@@ -267,6 +268,9 @@ class Session(Scope):
                 if self._unseen.unwritten and module is self.inventory.main:
                     self._unseen.accept_batch((args, kwargs))
                 for tell in self._outermost_call:
+                    tell(module, args, kwargs)
+            elif kwargs:
+                for tell in self._inner_call:
                     tell(module, args, kwargs)
             if not issubclass(type(module), _SPECIAL_MODULES):
                 result = proceed(module, *args, **kwargs)

@@ -27,7 +27,7 @@ _MOST_TURNS = 200
 _SETTLING_SECONDS = 10.0
 # Less time than this is the ordinary cost of a loop's Python.
 _LONG_SECONDS, _LONG_SHARE = 0.01, 0.2
-_MEAN = "The data wait is the mean of {}, wherever in them the loader was called. Its own work is in no row."
+_MEAN = "The data wait is the mean of {}, wherever in them the loader was called. Its work is in no row."
 _INSIDE = "Inside the step, the script's own code took {} with no operator running. That is taken out of the rows."
 _BETWEEN = (
     "The script's{} code between two steps took {}, and is left out of the rows. So is any arithmetic there, such as a "
@@ -142,15 +142,15 @@ class Turns:
         steady = self._steady_turns()
         turns = steady or self._turns[1:-1] or self._turns[:1]
         wait = statistics.fmean(turn.waiting for turn in turns) if any(turn.waits for turn in turns) else None
-        between = statistics.median(turn.between for turn in turns)
+        between = statistics.fmean(turn.between for turn in turns)
         long = max(_LONG_SECONDS, _LONG_SHARE * ((report.seconds or 0.0) + between + (wait or 0.0)))
 
         report, inside = self._without_script_time(report, timed, long)
         notes = [] if wait is None else [_MEAN.format(units.plural(len(turns), "step"))]
         notes += [_UNSETTLED] * (self._batches_ahead > 0 and not steady)
-        notes += [_INSIDE.format(units.seconds(inside))] * (inside > 0)
-        notes.append(_BETWEEN.format("" if wait is None else " other", units.seconds(between)))
-        notes += [_UNEXPLAINED] * (inside > 0 or between >= long)
+        notes += [f"{_INSIDE.format(units.seconds(inside))} {_UNEXPLAINED}"] * (inside > 0)
+        gap = _BETWEEN.format("" if wait is None and not inside else " other", units.seconds(between))
+        notes.append(f"{gap} {_UNEXPLAINED}" if between >= long else gap)
         assert report.timing is not None
         timing = replace(report.timing, data_wait=wait, between_steps=between + inside + (wait or 0.0))
         return with_notes(replace(report, timing=timing), *notes)

@@ -73,6 +73,14 @@ class FirstBatch(Observer):
         if not self._padding:
             self._padding = padding_of(module, args, kwargs)
 
+    def inner_call(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        """A model may make the mask from its ids. One over anything but the first input is not the batch's."""
+        mask = kwargs.get("src_key_padding_mask", kwargs.get("key_padding_mask"))
+        if mask is None or self._padding or not self._batch.specs or type(mask) is not Tensor:
+            return
+        if sorted(mask.shape) == sorted(self._batch.specs[0][1].shape[:2]):
+            self._padding = padding_of(module, args, kwargs)
+
     def finish(self, report: Report) -> Report:
         """The device of the weights wins over that of the inputs, which a model may move."""
         batch, run = self._batch, with_padding(report.run, self._padding)

@@ -101,7 +101,7 @@ class Loop:
             return proceed()
         finally:
             self._has_loader = True
-            waits = self._waits[modes] = self._waits.pop(modes, None) or Waits(self._clock)
+            waits = self._waits[modes] = self._waits.pop(modes) if modes in self._waits else Waits(self._clock)
             waits.add(start, self._clock.mark())
 
     def _modes(self) -> Modes:

@@ -6,6 +6,7 @@ import os
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from operator import attrgetter
 
@@ -129,6 +130,10 @@ class TraceReader:
             notes.on_shared_modules(list(calls.places.shared)),
             notes.on_what_is_missing(timeline),
         )
+        timing = Timing(method=_method(timeline, self.host_seconds, step), repeats=(calls.nanoseconds / 1e9,))
+        if not timeline.kernels:  # A device's time has its own account of the waits.
+            between = max(self.host_seconds - timing.repeats[0], 0.0)
+            timing = replace(timing, between_steps=between, data_wait=self.loading_seconds or None)
         return Report(
             rows=rows,
             modules=Tally.modules(calls.places.records(), rows),
@@ -139,7 +144,7 @@ class TraceReader:
                 notes=tuple(filter(None, said)),
                 estimated=_estimated(rows),
             ),
-            timing=Timing(method=_method(timeline, self.host_seconds, step), repeats=(calls.nanoseconds / 1e9,)),
+            timing=timing,
             hardware=hardware,
             device_time=device_time(timeline.kernels, steps, timeline.host, step),
             collectives=grouped(self.collective_calls),
