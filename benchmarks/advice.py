@@ -98,6 +98,12 @@ def least_seconds(*steps):
     return [min(found[1:]) for found in times]
 
 
+def profiled(*args, **step):
+    """The least disturbed of two profiles."""
+    reports = (fw.profile(*args, **step, warmup=2, repeats=3) for _ in range(2))
+    return min(reports, key=lambda report: report.seconds)
+
+
 def advice_of(report, kind):
     return next((each for each in fw.advise(report) if each.kind == kind), None)
 
@@ -110,25 +116,25 @@ def shares(report, kind, before, after):
 
 def attention(attend, **fused):
     slow, fast = Model(64, attend), Model(64, partial(functional.scaled_dot_product_attention, **fused))
-    ids = tokens(4, 768)
-    report = fw.profile(slow, ids, backward=True)
+    ids = tokens(2, 768)
+    report = profiled(slow, ids, backward=True)
     return shares(report, "unfused-attention", partial(train, slow, ids), partial(train, fast, ids))
 
 
 def chain(kind, **part):
-    slow, ids = Model(64, **part), tokens(256, 32)
+    slow, ids = Model(64, **part), tokens(128, 32)
     fast = copy.deepcopy(slow)
     for module in fast.modules():
         if isinstance(module, kind):
             module.compile()
-    report = fw.profile(slow, ids, backward=True)
+    report = profiled(slow, ids, backward=True)
     return shares(report, "fusible-chain", partial(train, slow, ids), partial(train, fast, ids))
 
 
 def optimizer_loop(kind, **options):
     model, ids = Model(768), tokens(1, 16)
     slow, fast = (kind(model.parameters(), lr=1e-5, fused=fused, **options) for fused in (False, True))
-    report = fw.profile(model, ids, optimizer=slow)
+    report = profiled(model, ids, optimizer=slow)
     return shares(report, "optimizer-loop", partial(train, model, ids, slow), partial(train, model, ids, fast))
 
 
@@ -137,7 +143,7 @@ def padding():
     model, ids = Model(192), tokens(16, 128)
     mask = torch.ones_like(ids)
     mask[4:, 16:] = 0
-    report = fw.profile(model, {"input_ids": ids, "attention_mask": mask}, backward=True)
+    report = profiled(model, {"input_ids": ids, "attention_mask": mask}, backward=True)
 
     def by_length():
         train(model, ids[:4])
@@ -195,7 +201,7 @@ def memory(kind, target, change, **sizes):
 def small_llama(layers, vocabulary):
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 4}
     settings = {**sizes, "num_hidden_layers": layers, "vocab_size": vocabulary, "bos_token_id": 1, "eos_token_id": 2}
-    return {"target": f"hf:{CONFIGS / 'llama-3-8b'}", "settings": settings, "batch": 8, "seq": 256, "dtype": "float32"}
+    return {"target": f"hf:{CONFIGS / 'llama-3-8b'}", "settings": settings, "batch": 4, "seq": 256, "dtype": "float32"}
 
 
 CASES = {
@@ -217,7 +223,7 @@ def share_of_a_count():
     count = partial(fw.count_target, target, seq=4096, optimizer="adamw", hardware="h100-sxm")
     count(settings={"num_hidden_layers": 1})  # Imports are not timed.
     counting, advising = [], []
-    for _ in range(3):
+    for _ in range(2):
         start = time.process_time()
         report = count()
         counted = time.process_time()

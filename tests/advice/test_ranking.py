@@ -160,7 +160,7 @@ def test_bad_input():
 
     with pytest.raises(fw.InputError, match="takes a report"):
         fw.advise(nn.ReLU())
-    with pytest.raises(fw.InputError, match='neither times nor a device.*hardware="h100-sxm"'):
+    with pytest.raises(fw.InputError, match=r'neither times nor a device.*hardware="h100-sxm"'):
         fw.advise(bare)
     with pytest.raises(fw.InputError, match="no known device"):
         fw.advise(bare, "h1000")

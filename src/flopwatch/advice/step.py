@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 
 from flopwatch.advice.work import Work, work_of
 from flopwatch.hardware.gpus import gpu_of
@@ -70,14 +71,25 @@ class Step:
         before = min(self.modelled(work), work.seconds)
         return max(1 - seconds / before, 0.0) if before else 0.0
 
+    def with_overhead(self, saves: Mapping[Work, float]) -> dict[Work, float]:
+        """A CPU's time between operators goes to calling them and freeing their results, so it shrinks with them."""
+        spent: dict[tuple[str, str], float] = defaultdict(float)
+        saved = spent.copy()
+        for each in self.work:
+            if each.row.op != OVERHEAD:
+                spent[each.pattern, each.row.phase] += each.seconds
+                saved[each.pattern, each.row.phase] += each.seconds * saves.get(each, 0.0)
+        gaps = {each: (each.pattern, each.row.phase) for each in self.work if each.row.op == OVERHEAD}
+        return {**saves, **{each: saved[place] / spent[place] for each, place in gaps.items() if saved[place]}}
+
     def _measured(self) -> float:
         report, timing = self.report, self.report.timing
         assert timing is not None
         if timing.breakdown == "operator":
             for each in self.work:
                 each.seconds = sum(row.seconds or 0.0 for row in each.rows)
-        elif self.model is not None:  # Operators have no times of their own, so they share the step's by estimate.
-            self._scale({each: self.modelled(each) for each in self.work}, report.seconds or 0.0)
+        elif self.model is not None:
+            self._share_places()
         transfers = [each for each in self.work if each.row.is_transfer]
         if (device := report.device_time) is not None:
             computing = {each: each.seconds for each in self.work if not each.row.is_transfer}
@@ -100,6 +112,21 @@ class Step:
             self.pieces[READING] = min(idle_seconds, self._lost_to_reads())
             self._share_idle(idle_seconds - self.pieces[READING])
         return (report.seconds or 0.0) + (self._loop.between_steps if self._loop else 0.0)
+
+    def _share_places(self) -> None:
+        """Operators have no times of their own, so they share that of the nearest timed module by estimate."""
+        timed: dict[tuple[str, str], float] = {}
+        for each in self.work:
+            if seconds := sum(row.seconds or 0.0 for row in each.rows):
+                timed[each.pattern, each.row.phase] = timed.get((each.pattern, each.row.phase), 0.0) + seconds
+        sharing: dict[tuple[str, str], dict[Work, float]] = {}
+        for each in self.work:
+            phases = (each.row.phase, "backward") if each.row.phase == "recompute" else (each.row.phase,)
+            places = ((path, phase) for path in paths.lineage(each.pattern) for phase in phases)
+            holder = next((place for place in places if place in timed), ("", "forward"))
+            sharing.setdefault(holder, {})[each] = self.modelled(each)
+        for holder, weights in sharing.items():
+            self._scale(weights, timed.get(holder, 0.0))
 
     def _estimated(self) -> float:
         if self.model is None:

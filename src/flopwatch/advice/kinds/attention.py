@@ -10,7 +10,7 @@ from typing import NamedTuple
 from flopwatch.advice.finding import Finding, modules_at, time_of
 from flopwatch.advice.step import Step
 from flopwatch.advice.work import Work
-from flopwatch.hardware.rates import Product
+from flopwatch.hardware.rates import Product, rates
 from flopwatch.render import units
 from flopwatch.report import paths
 
@@ -20,7 +20,7 @@ _FEWEST_KEYS = 8
 _BACKWARD_WORK = 1.25
 """A fused backward pass finds the scores again: five products where there were four."""
 _KEPT_ON_CPU = 0.5
-"""Of a softmax's time. A CPU's is as much arithmetic as it is memory traffic."""
+"""The most of a softmax's time that a fused kernel keeps. A CPU's is as much arithmetic as it is memory traffic."""
 
 
 class _Scores(NamedTuple):
@@ -98,7 +98,6 @@ def _handles(work: Work, scores: Product) -> bool:
 
 
 def _fused(step: Step, scores: _Scores, work: list[Work]) -> Finding:
-    saves = {each: _share_saved(step, each) for each in work}
     shape, fell_back = scores.shape, scores.softmax.row.op == "aten::_safe_softmax"
     moved = units.size(sum(each.row.bytes for each in work))
     evidence = (
@@ -122,18 +121,29 @@ def _fused(step: Step, scores: _Scores, work: list[Work]) -> Finding:
             "nn.MultiheadAttention, need_weights=False. For a bias or a cap on the scores, there is flex_attention."
         ),
         numerics="It changes rounding only.",
-        basis="The two products stay, and the rest of the work on the scores goes. A causal mask would save more.",
+        basis=(
+            "The two products stay, and most of the other work on the scores goes."
+            if step.model is None
+            else f"A fused kernel is taken to run the products at {rates().attention_share:.0%} of the peak, and the "
+            "rest of the work on the scores goes. A causal mask would save more."
+        ),
         modules=modules_at(scores.pattern, [scores.softmax]),
         op=scores.softmax.row.op,
-        saves=saves,
+        saves=step.with_overhead(_shares_saved(step, work)),
     )
 
 
-def _share_saved(step: Step, work: Work) -> float:
-    row = work.row
-    if not row.macs:
-        return 1 - _KEPT_ON_CPU if not step.is_on_gpu and "softmax" in row.op else 1.0
-    if step.model is None or not step.is_on_gpu:
-        return 0.0
-    macs = int(row.macs * (_BACKWARD_WORK if row.phase == "backward" else 1))
-    return step.share_saved(work, step.model.seconds(row._replace(op="attention", macs=macs, bytes=0)))
+def _shares_saved(step: Step, work: list[Work]) -> dict[Work, float]:
+    others = [each for each in work if not each.row.macs]
+    if step.model is None:
+        return {each: 1 - _KEPT_ON_CPU if "softmax" in each.row.op else 1.0 for each in others}
+    fused = {}
+    for each in work:
+        if macs := int(each.row.macs * (_BACKWARD_WORK if each.row.phase == "backward" else 1)):
+            fused[each] = step.model.seconds(each.row._replace(op="attention", macs=macs, bytes=0))
+    if step.is_on_gpu:
+        return dict.fromkeys(others, 1.0) | {each: step.share_saved(each, seconds) for each, seconds in fused.items()}
+    # A CPU's exponentials are no longer hidden by memory traffic, so its fused kernel takes longer than the products.
+    added = max(sum(fused.values()) - sum(each.seconds for each in fused), 0.0)
+    rest = sum(each.seconds for each in others)
+    return dict.fromkeys(others, max(1 - added / rest, 1 - _KEPT_ON_CPU) if rest else 0.0)

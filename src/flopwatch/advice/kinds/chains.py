@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 
 from flopwatch.advice.finding import Finding, name_of, place_of, short_name, time_of
@@ -14,6 +15,7 @@ from flopwatch.report import paths
 _NOT_FUSED = re.compile("embedding|sort|topk|scatter|index_(put|add)|pool|unique|fft|linalg|_foreach|_fused_[as]|cum")
 _COPIES = ("aten::_to_copy", "aten::clone", "aten::copy_")
 """Autocast and autograd add these to any model. They fuse, and do not make a run."""
+_SLOW_ON_CPU = re.compile(r"aten::_?(exp|log|sin|cos|tan|erf|sigmoid|gelu|silu|mish|soft|bernoulli)(?!.*backward)")
 _SHORTEST = 3
 _NAMED = 6
 _PASSES = {"forward": 1.5, "recompute": 1.5, "backward": 2.0}
@@ -29,11 +31,12 @@ def fusible_chains(step: Step) -> Iterator[Finding]:
         if patterns.intersection(each.pattern for each in run):
             largest = max(each.row.bytes / each.row.calls for each in run)
             share = 1 - _PASSES[run[0].row.phase] * largest * repeats / sum(each.row.bytes for each in run)
-            saves.update(dict.fromkeys(run if share > 0 else (), share))
+            if share > 0:
+                saves.update(dict.fromkeys(run, share) if step.is_on_gpu else _on_cpu(step, run, share))
     if not any(each.row.phase == "forward" for each in saves):
         return
     gains = {each: each.seconds * share for each, share in saves.items()}
-    worst = max((run for run, _ in forward), key=lambda run: sum(gains.get(each, 0.0) for each in run))
+    worst = max((run for run, _ in forward), key=lambda run: sum(each.seconds for each in run if each in saves))
     names = list(dict.fromkeys(map(short_name, worst)))
     listed = ", ".join(names[:_NAMED]) + (" and more" if names[_NAMED:] else "")
     where = place_of({each: each.seconds * (not _is_sum(each)) for each in worst})
@@ -50,11 +53,20 @@ def fusible_chains(step: Step) -> Iterator[Finding]:
         change="model = torch.compile(model)",
         remark="Compiling only that module works too, as may one of torch's own, such as F.gelu or F.rms_norm.",
         numerics="It changes rounding only.",
-        basis="A fused run is taken to move 1.5 times what its largest operator does, and in backward twice.",
+        basis="A fused run is taken to move 1.5 times what its largest operator does, and in backward twice."
+        + " Functions such as exp and tanh keep their time." * (not step.is_on_gpu),
         modules=place_of({each: gain * (not _is_sum(each)) for each, gain in gains.items()}),
         op=max(worst, key=lambda each: each.seconds).row.op,
-        saves=saves,
+        saves=step.with_overhead(saves),
     )
+
+
+def _on_cpu(step: Step, run: list[Work], share: float) -> dict[Work, float]:
+    """There these functions are bound by arithmetic. A compiler works them out again in backward, to keep less."""
+    slow = [each for each in run if _SLOW_ON_CPU.match(each.row.op)]
+    rest = sum(each.seconds for each in run if each not in slow)
+    again = sum(each.seconds for each in slow if each.row.phase == "forward") * step.trains
+    return {each: 0.0 if each in slow or not rest else share - again / rest for each in run}
 
 
 def _runs(step: Step) -> Iterator[tuple[list[Work], int]]:
@@ -73,9 +85,10 @@ def _runs(step: Step) -> Iterator[tuple[list[Work], int]]:
         calls = sum(entered.get(row.module) or 1 for row in each.rows)
         return min(each.row.calls, max(calls, breaks.get((each.pattern, each.row.phase), 0)))
 
-    for run in _neighbours(step, kernels):
-        widest = max(map(_elements, run))
-        large = [each for each in run if 2 * _elements(each) >= widest]
+    for neighbours in _neighbours(step, kernels):
+        size = _usual_size(neighbours)
+        run = [each for each in neighbours if _elements(each) <= 2 * size]
+        large = [each for each in run if 2 * _elements(each) >= size]
         repeats = max(map(repeats_of, large))
         computing = [each for each in large if each.row.op not in _COPIES]
         length = sum(1 if each.pattern in blocks and _is_sum(each) else each.row.calls / repeats for each in computing)
@@ -93,6 +106,14 @@ def _neighbours(step: Step, kernels: list[Work]) -> list[list[Work]]:
         if can_fuse and not _casts_a_weight(each):
             runs[-1].append(each)
     return [run for run in runs if run]
+
+
+def _usual_size(run: list[Work]) -> int:
+    """That of the tensors with the most traffic. A wider neighbour, such as the sum for a bias, is no part of a run."""
+    moved: dict[int, int] = defaultdict(int)
+    for each in run:
+        moved[_elements(each)] += each.row.bytes
+    return max(moved, key=lambda size: moved[size])
 
 
 def _is_sum(work: Work) -> bool:

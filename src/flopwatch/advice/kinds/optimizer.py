@@ -13,6 +13,7 @@ from flopwatch.report.records import OVERHEAD
 
 _SUMS = ("aten::add", "aten::add_", "aten::sub", "aten::sub_", "aten::lerp_", "aten::addcdiv_", "aten::addcmul_")
 _ROOTS = ("aten::sqrt", "aten::sqrt_", "aten::rsqrt", "aten::rsqrt_")
+_IN_SGD = {"aten::add", "aten::add_", "aten::sub", "aten::sub_", "aten::mul", "aten::mul_", "aten::clone"}
 _FEWEST_WEIGHTS = 2
 
 
@@ -65,11 +66,14 @@ def _rule_of(single: list[Work]) -> _Rule:
     sums = [each for each in on_weights if each.row.op in _SUMS and _has_two_alike(each)]
     roots = [each for each in on_weights if each.row.op in _ROOTS]
     ops = {each.row.op for each in on_weights}
-    if not sums or not roots:  # Each of SGD's sums reads two tensors and writes one, fused or not.
-        is_sgd = ops <= {"aten::add", "aten::add_", "aten::sub", "aten::sub_", "aten::mul", "aten::mul_", "aten::clone"}
-        return _Rule("SGD" * is_sgd, _calls(sums), 3 * _bytes(sums))
+    scalings = _calls([each for each in on_weights if each.row.op == "aten::mul_"])
+    if not sums or not roots:  # SGD adds to each weight in place, and with momentum scales and adds to a state too.
+        writes = [each for each in sums if each.row.op.endswith("_")] or sums
+        per_weight = 2 if 2 * scalings == _calls(writes) else 1
+        fused_bytes = (1 + 2 * per_weight) * _bytes(writes) // per_weight
+        return _Rule("SGD" * (ops <= _IN_SGD), _calls(writes) // per_weight, fused_bytes)
     has_momentum = any("addc" not in each.row.op for each in sums)
-    decays = _calls([each for each in on_weights if each.row.op == "aten::mul_"]) > _calls(roots)
+    decays = scalings > _calls(roots)
     is_adam = "aten::lerp_" in ops and _calls([each for each in sums if "addcdiv" in each.row.op]) == _calls(roots)
     return _Rule(("Adam" + "W" * decays) * is_adam, _calls(roots), (7 if has_momentum else 5) * _bytes(roots))
 
