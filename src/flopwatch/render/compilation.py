@@ -16,6 +16,7 @@ from flopwatch.report.report import Report
 TITLE = "Compiled code"
 _SHOWN = 5
 _SHOWN_MODULES = 3
+_WIDEST_NAME = 54
 
 
 def section(report: Report, top: int | None = None) -> Section | None:
@@ -42,10 +43,15 @@ def _kernels(report: Report, kernels: Sequence[CompiledKernel], top: int) -> Tab
         calls, seconds = sum(each.calls for each in rest), sum(each.seconds for each in rest)
         shown.append(CompiledKernel(name=f"({units.plural(len(rest), 'other')})", calls=calls, seconds=seconds))
     rows: list[list[Cell]] = [
-        [each.name, f"{each.calls:,}", units.seconds(each.seconds), share(each.seconds, report.seconds)]
+        [_shortened(each.name), f"{each.calls:,}", units.seconds(each.seconds), share(each.seconds, report.seconds)]
         for each in shown
     ]
     return Table(("Kernel or library call", "Calls", "Time", "% time"), rows)
+
+
+def _shortened(name: str) -> str:
+    """A kernel's name lists all its operators, and may fill several lines."""
+    return name if len(name) <= _WIDEST_NAME else f"{name[: _WIDEST_NAME - 3]}..."
 
 
 def _break_facts(each: GraphBreak) -> list[Fact]:

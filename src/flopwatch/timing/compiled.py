@@ -83,23 +83,30 @@ class EagerStep(Observer):
 
     def operations(self) -> list[Operation]:
         """Without views, which no kernel computes."""
-        tally, final_path = self._session.tally, self._session.inventory.final_path
-        found = []
-        for (path, phase), index in self._entries:
-            charges = tally.price(index)
-            macs, moved = sum(each.macs for each in charges), sum(each.bytes for each in charges)
-            if macs or moved or any(each.uncounted for each in charges):
-                found.append(Operation((final_path(path), phase), tally.calls[index], macs, moved))
-        return found
+        known = {entry: self._operation(entry) for entry in set(self._entries)}
+        return [operation for entry in self._entries if (operation := known[entry]) is not None]
+
+    def _operation(self, entry: Entry) -> Operation | None:
+        (path, phase), index = entry
+        place, call = (self._session.inventory.final_path(path), phase), self._session.tally.calls[index]
+        # A tally knows how one call is shared among the modules and phases that it works for.
+        alone = Tally()
+        alone.add((place, alone.index_of(call)), seconds=1.0)
+        rows = alone.rows()
+        macs, moved = sum(row.macs for row in rows), sum(row.bytes for row in rows)
+        if not (macs or moved or any(row.uncounted for row in rows)):
+            return None
+        parts = tuple(((row.module, row.phase), row.seconds or 0.0) for row in rows)
+        return Operation(place, call, macs, moved, parts)
 
 
 class KernelTimes(NamedTuple):
-    """Of one pass. `places` holds all of its time."""
+    """Of one pass."""
 
-    places: dict[Place, float]
-    seconds: dict[str, float]
+    seconds: dict[tuple[Place, str], float]
+    """All of its time, by place and by kernel. The name is empty for time in no kernel."""
     calls: Counter[str]
-    unplaced: float
+    unplaced: float = 0.0
     """The seconds of kernels whose operators were not found."""
 
 
@@ -132,34 +139,35 @@ class KernelTimer(ModuleTimer):
     def times(self, operations: Iterable[Operation]) -> KernelTimes:
         called = self.seconds()
         if not self._launches:
-            return KernelTimes(called, {}, Counter(), 0.0)
+            return KernelTimes({(place, ""): seconds for place, seconds in called.items()}, Counter())
         inlined: dict[Place, list[Operation]] = defaultdict(list)
         for operation in operations:
             inlined[fitting.holder_of(operation.place, called)].append(operation)
 
-        places: dict[Place, float] = defaultdict(float)
-        launched: dict[Place, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-        by_name: dict[str, float] = defaultdict(float)
+        laps: dict[int, float] = {}
+        launched: dict[Place, list[int]] = defaultdict(list)
+        times: dict[tuple[Place, str], float] = defaultdict(float)
         for ((path, phase), number), seconds in self._read().items():
+            laps[number] = seconds
             if number == BETWEEN_OPERATORS:  # Adding to a gradient stays with the weight's owner, called or not.
-                places[self.session.inventory.final_path(path), phase] += seconds
-            else:
-                launched[self._called_place((path, phase))][abs(number) - 1] += seconds
-                by_name[_name_of(self._launches[abs(number) - 1])] += seconds * (number > 0)
+                times[(self.session.inventory.final_path(path), phase), ""] += seconds
+            elif number > 0:
+                launched[self._called_place((path, phase))].append(number)
 
-        tally, unplaced = Tally(), 0.0
-        for holder, timed in launched.items():
-            found = origins([self._launches[index] for index in timed], inlined[holder])
-            for seconds, shared in zip(timed.values(), found, strict=True):
-                if not shared:
-                    places[holder] += seconds
-                    unplaced += seconds
-                whole = sum(each.bytes or 1 for each in shared)
-                for each in shared:
-                    tally.add((each.place, tally.index_of(each.call)), seconds=seconds * (each.bytes or 1) / whole)
-        for row in tally.rows():  # One call may do the work of several modules or phases.
-            places[row.module, row.phase] += row.seconds or 0.0
-        return KernelTimes(dict(places), dict(by_name), Counter(map(_name_of, self._launches)), unplaced)
+        unplaced = 0.0
+        for holder, numbers in launched.items():
+            launches = [self._launches[number - 1] for number in numbers]
+            for number, launch, found in zip(numbers, launches, origins(launches, inlined[holder]), strict=True):
+                unplaced += 0.0 if found else laps[number]
+                for place, share in _shares(found) or [(holder, 1.0)]:
+                    times[place, _name_of(launch)] += share * laps[number]
+                    times[place, ""] += share * laps.get(-number, 0.0)
+        return KernelTimes(dict(times), Counter(map(_name_of, self._launches)), unplaced)
+
+
+def _shares(operations: list[Operation]) -> list[tuple[Place, float]]:
+    whole = sum(each.bytes or 1 for each in operations)
+    return [(place, share * (each.bytes or 1) / whole) for each in operations for place, share in each.parts]
 
 
 def _name_of(launch: Launch) -> str:
@@ -168,22 +176,23 @@ def _name_of(launch: Launch) -> str:
 
 def with_kernel_times(counted: Report, timing: Timing, passes: list[KernelTimes], when: str) -> Report:
     """`when` says where the kernels were timed, as in "in further passes"."""
-    places = fitting.least_disturbed([each.places for each in passes])
-    if not passes[0].calls:
+    places: dict[Place, float] = defaultdict(float)
+    by_name: dict[str, float] = defaultdict(float)
+    for (place, name), seconds in fitting.least_disturbed([each.seconds for each in passes]).items():
+        places[place] += seconds
+        by_name[name] += seconds
+    if not (calls := passes[0].calls):
         return with_coarse_times(counted, timing, places, NO_KERNELS)
     scaled = f"Its kernels were timed {when}, and scaled to add up to the step."
     method = f"{timing.method} {_AS_COMPILED}. {scaled} {_SHARED}"
     report = fitting.with_module_times(counted, replace(timing, method=method), places)
     whole = sum(places.values()) or 1.0
     scale = (report.seconds or 0.0) / whole
-    by_name = fitting.least_disturbed([each.seconds for each in passes])
-    kernels = [
-        CompiledKernel(name=name, calls=calls, seconds=by_name[name] * scale) for name, calls in passes[0].calls.items()
-    ]
+    kernels = [CompiledKernel(name=name, calls=calls[name], seconds=by_name[name] * scale) for name in calls]
     kernels.sort(key=lambda kernel: -kernel.seconds)
     report = replace(report, compilation=Compilation(kernels=tuple(kernels)))
     if (unplaced := min(each.unplaced for each in passes)) > _NOTED_SHARE * whole:
-        share = units.share(unplaced, whole)
+        share = units.share(min(unplaced, whole), whole)
         return with_notes(report, f"{share} of the time is in kernels of unknown origin, and stays with their caller.")
     return report
 

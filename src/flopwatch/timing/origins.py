@@ -36,6 +36,8 @@ class Operation(NamedTuple):
     call: Call
     macs: int
     bytes: int
+    parts: tuple[tuple[Place, float], ...] = ()
+    """Where its time goes, in shares. A fused attention's backward, say, is partly recompute."""
 
     @property
     def name(self) -> str:
@@ -136,7 +138,8 @@ class _Matching:
         # Bytes say nothing of how a product and its neighbours share a kernel, nor which of several products it is.
         parent = _common_parent([each.place[0] for each in fused if each.macs])
         product = next(each for each in fused if each.macs)
-        return [product._replace(place=(parent, product.place[1]))]
+        place = (parent, product.place[1])
+        return [product._replace(place=place, parts=((place, 1.0),))]
 
 
 def _signature(name: str, shapes: Iterable[Shape]) -> Signature:

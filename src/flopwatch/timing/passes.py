@@ -21,6 +21,7 @@ from flopwatch.timing.compile_history import CompileHistory
 from flopwatch.timing.compiled import EagerStep, KernelTimer, KernelTimes, with_kernel_times
 from flopwatch.timing.head_start import HeadStart
 from flopwatch.timing.timers import ModuleTimer, OperatorTimer
+from flopwatch.torch_internals.compile_log import failed_guard_counts
 from flopwatch.torch_internals.profiler import is_torch_profiler_running
 from flopwatch.torch_internals.sharding import is_distributed
 
@@ -83,6 +84,10 @@ T = TypeVar("T")
 _WARM_UP = Effort(at_least=2, at_most=10, least_seconds=0.1, most_seconds=0.1, in_lockstep=3)
 _STEPS = Effort()
 _SECONDS_PER_BREAKDOWN = 2.0
+_RECOMPILED = (
+    "Code was compiled again for this profile, whose inputs or gradient mode may differ from earlier calls'. That is "
+    "among the recompilations."
+)
 
 
 class Passes:
@@ -99,6 +104,7 @@ class Passes:
         self._is_compiled = False
 
     def timed_report(self, warmup: int | None, repeats: int | None) -> Report:
+        failed_guards = failed_guard_counts()
         with COMPILED_CODE.listening(self._note_compiled_code):
             self._repeat("Warming up", self._time_step, _WARM_UP if warmup is None else Effort.exactly(warmup))
             steps = self._repeat("Timing", self._time_step, _STEPS if repeats is None else Effort.exactly(repeats))
@@ -108,6 +114,7 @@ class Passes:
 
         if self._is_compiled:
             report = self._compiled_report(Timing(method=whole, repeats=tuple(steps)), effort)
+            self._notes += [_RECOMPILED] * (failed_guard_counts() != failed_guards)
         else:
             method = f"{whole} Modules and operators were timed in further passes, and scaled to add up to it."
             passes = self._collect("Timing operators", self._time_operators, effort)

@@ -16,7 +16,7 @@ from markupsafe import Markup
 
 from flopwatch.hardware.roofline import Roofline
 from flopwatch.hardware.room import room_on
-from flopwatch.render import advice, device_time, memory, sections, summary, units
+from flopwatch.render import advice, compilation, device_time, memory, sections, summary, units
 from flopwatch.render.document import Section, Table, as_text, printable
 from flopwatch.render.html.changes import changes
 from flopwatch.render.html.modules import ModuleData
@@ -127,6 +127,7 @@ def html_page(report: Report) -> str:
         steps=device_time.steps(report, _STEPS),
         idle=idle,
         kernels=device_time.kernels(report, _KERNELS),
+        compilation=compilation.section(report, _KERNELS),
         summary=summary,
         whole=tree.totals,
         units=units,
