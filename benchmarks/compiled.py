@@ -18,6 +18,9 @@ from torch._inductor import scheduler
 from torch.nn import functional
 
 import flopwatch as fw
+from flopwatch.timing import compiled
+
+LEAST_SHARE = 0.8
 
 
 class Attention(nn.Module):
@@ -78,8 +81,6 @@ def record_provenance():
 
 def record_origins():
     """Each launch that flopwatch saw, with the operations that it gave it to."""
-    from flopwatch.timing import compiled
-
     found, plain = {}, compiled.origins
 
     def origins(launches, operations):
@@ -89,6 +90,10 @@ def record_origins():
 
     compiled.origins = origins
     return found
+
+
+def share_below_root(report):
+    return sum(row.seconds or 0.0 for row in report.rows if row.module) / report.seconds
 
 
 def main():
@@ -115,8 +120,7 @@ def main():
 
     print(f"Plain step {statistics.median(plain) * 1e3:.1f} ms, reported {report.seconds * 1e3:.1f} ms")
     for name, part in {"step": report, **report.by_phase()}.items():
-        below = sum(row.seconds or 0.0 for row in part.rows if row.module)
-        print(f"Given to modules below the root, {name}: {below / part.seconds:.1%}")
+        print(f"Given to modules below the root, {name}: {share_below_root(part):.1%}")
     for is_generated, kind in ((False, "Library calls"), (True, "Generated kernels")):
         agreeing = []
         for launch, operations in given.items():
@@ -127,8 +131,8 @@ def main():
                 whole = sum(each.bytes for each in operations) or 1
                 agreeing.append(sum(each.bytes for each in operations if each.place[0] in known) / whole)
         print(f"{kind}: {len(agreeing)}, {statistics.fmean(agreeing):.1%} of each given to modules that Inductor names")
-    print(report.to_text(depth=3))
+    return int(share_below_root(report) < LEAST_SHARE)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

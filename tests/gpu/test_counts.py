@@ -141,7 +141,8 @@ def test_compiled_code_counts_as_eager_and_is_timed_as_compiled(mode, device):
     report = fw.profile(model, x, backward=True, warmup=3, repeats=3)
 
     assert macs_by_phase(report) == (4 * MLP_ROW, 4 * (128 * 256 + 2 * 256 * 64))
-    assert report.timing.breakdown == "phase"
+    is_in_cuda_graph = mode == "reduce-overhead" and torch.device(device).type == "cuda"
+    assert report.timing.breakdown == ("phase" if is_in_cuda_graph else "module")
     assert report.phase("backward").seconds > 0
     with torch.no_grad():
         assert torch.equal(model(x), before)

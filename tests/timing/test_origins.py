@@ -3,7 +3,7 @@
 import sys
 from types import ModuleType, SimpleNamespace
 
-import torch._inductor.codecache  # noqa: F401  Wrappers are looked for only once it is loaded.
+import torch._inductor.codecache  # Wrappers are looked for only once it is loaded.
 
 from flopwatch.report.call import Call, TensorSpec
 from flopwatch.timing.origins import Launch, Operation, origins
