@@ -202,7 +202,7 @@ def test_the_search_ends_early_where_each_token_makes_more_calls(own, monkeypatc
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setattr("flopwatch.progress._REDRAW_SECONDS", 0)
     monkeypatch.setattr(Progress.__init__, "__defaults__", (0,))
-    table = fw.fit(f"{own}:recurrent", hardware="rtx-4090")
+    table = fw.fit(f"{own}:recurrent", hardware=device(0.5))
     row, text = by_name(table)["Inference, bf16-true"], " ".join(str(table).split())
 
     assert 500 < row.longest_context < 750 and row.context_limit == "search"  # A token makes a view and a sum.

@@ -52,6 +52,14 @@ def test_a_mode_is_set_for_the_count_and_put_back(holder, name, flags, calls):
     assert [module.training for module in model.modules()] == [True, True, False]
 
 
+def test_fit_leaves_a_model_that_a_function_hands_out_as_it_was(holder):
+    exec("import torch\nmodel = torch.nn.Linear(4, 4).eval()\ndef get(): return model", vars(holder))
+    table = fw.fit("holder:get", inputs="1x4", hardware="bf16=1T,bandwidth=1TB/s,memory=1MiB")
+
+    assert table.best.options["mode"] == "train"
+    assert (holder.model.training, holder.model.weight.dtype) == (False, torch.float32)
+
+
 def test_a_mode_that_cannot_be_set(holder):
     holder.get = lambda: torch.export.export(nn.Linear(4, 4), (torch.ones(1, 4),))
 

@@ -28,6 +28,7 @@ from flopwatch.errors import FlopwatchError, InputError, did_you_mean
 from flopwatch.files import will_read
 from flopwatch.overriding import overriding
 from flopwatch.state.step import split_arguments
+from flopwatch.state.walker import Walker
 from flopwatch.targets.failures import summary_of
 from flopwatch.targets.hf.inputs import hf_inputs
 from flopwatch.targets.notation import unknown_setting
@@ -91,10 +92,11 @@ def load_code(place: str, attribute: str, request: Request, hint: str = "") -> T
         module = run_file(place, package, prefix="flopwatch_target_") if is_file else _import(place, hint)
         found = _look_up(module, place, attribute)
         changes = request.dtype or request.checkpointing or request.lora or request.quantize or request.chunked_loss
-        if not is_file and isinstance(found, nn.Module) and changes:
-            found = copy.deepcopy(found)  # The caller's own code may hold it too.
+        held = set(Walker().walk(found).modules if changes and not is_file else ())
         made = _make(found, name, request)
     model, example = _split(made, name)
+    if isinstance(model, nn.Module) and not held.isdisjoint(model.modules()):
+        model = copy.deepcopy(model)  # It was there before, so the caller's own code may hold it too.
     return replace(target_from(name, model, example, request), users_code=True)
 
 
