@@ -1,6 +1,7 @@
 """Photograph the top of an HTML report for the README.
 
-flopwatch profile example:gpt --backward -o report.html
+flopwatch count hf:openai-community/gpt2 --set attn_implementation=eager --batch 12 --optimizer adamw \\
+    --hardware h100-sxm -o report.html
 python -m scripts.screenshot report.html
 """
 
@@ -22,8 +23,8 @@ def main() -> None:
     with launched() as browser:
         page = browser.new_page(viewport=LAPTOP, color_scheme="light")
         page.goto(options.report.resolve().as_uri())
-        chart = page.locator("#breakdown").bounding_box()
-        top = {"x": 0, "y": 0, "width": LAPTOP["width"], "height": chart["y"] + chart["height"] + 12}
+        advice = page.locator("#changes").bounding_box()
+        top = {"x": 0, "y": 0, "width": LAPTOP["width"], "height": advice["y"] + advice["height"] + 12}
         picture = Image.open(io.BytesIO(page.screenshot(clip=top, full_page=True)))
     # The page has few colours, so a palette makes the file a third of the size.
     picture.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(options.output, optimize=True)

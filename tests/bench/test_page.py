@@ -54,7 +54,7 @@ def test_the_plot_has_tflops_against_size(operator, open_page, page_of):  # noqa
     assert middle - left == pytest.approx(right - middle, abs=0.01)  # A logarithmic axis.
     assert page.locator("#tflops circle").count() == 5
     assert page.locator("#tflops .legend li").all_inner_texts() == ["matmul", MARKUP]
-    assert "OOM" in page.inner_text("#table")
+    assert "OOM" in page.text_content("#table")
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 

@@ -87,8 +87,10 @@ def test_a_sweep_is_one_table():
     assert rows[2]["least_seconds"] >= 2 * gpt_macs(131_072) / 1e12
     written = csv.DictReader(Path("sweep.csv").read_text().splitlines())
     assert [int(row["macs"]) for row in written] == [gpt_macs(seq) for seq in lengths]
-    for text in (result.out, *(Path(f"sweep.{extension}").read_text() for extension in ("md", "txt", "html"))):
+    for text in (result.out, *(Path(f"sweep.{extension}").read_text() for extension in ("md", "txt"))):
         assert text.count("Peak memory") == 1 and "131,072" in text
+    page = Path("sweep.html").read_text()
+    assert page.count("Peak memory</th>") == 1 and "131,072" in page
 
 
 def test_counting_leaves_the_random_state():

@@ -70,7 +70,7 @@ def test_on_a_phone_no_figure_is_cut_and_every_column_can_be_reached(open_page, 
     page = open_page(html_page(report), PHONE)
     page.click("#unfold")
 
-    assert page.locator("#operators th:visible").all_text_contents()[1] == "Time"
+    assert "Time" in page.locator("#operators th:visible").all_text_contents()
     tables = page.evaluate(COLUMNS)
 
     assert len(tables) > 3

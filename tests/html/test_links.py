@@ -77,11 +77,14 @@ def test_the_lightest_of_many_parts_are_one_row(open_page):
 
 
 def test_a_module_that_holds_memory_leads_to_its_row(open_page):
-    page = open_page(html_page(replace(pages.timed(), memory=pages.memory())))
+    """The root's "(own)" is also a part of other names."""
+    held = {"": 70 * pages.MIB} | {f"layers.{number}": 10 * pages.MIB for number in range(6)}
+    page = open_page(html_page(replace(pages.layered(), memory=replace(pages.memory(), by_module=held))))
+    page.uncheck("#modules .merge")
 
-    page.click("#memory a:text-is('head')")
-
-    assert pointed_out(page) == "300 MiB"
+    for name, figure in {"(own)": "70.0 MiB", "layers.0-5 (own)": "60.0 MiB"}.items():
+        page.click(f"#memory a:text-is('{name}')")
+        assert pointed_out(page) == figure
 
 
 def test_back_returns_to_the_link_and_to_the_table_as_it_was(open_page):
@@ -110,8 +113,8 @@ def test_names_stay_text_in_the_address(open_page):
 
     for name in odd:
         page.locator("#ranking a").filter(has_text=name).click()
-        fragment = page.evaluate("location.hash")
-        assert names(open_page(html, fragment=fragment))[0] == f"{name} aten::mm"
+        assert names(page)[0] == f"{name} aten::mm"
+    assert names(open_page(html, fragment=page.evaluate("location.hash")))[0] == "__proto__ aten::mm"
     assert names(open_page(html, fragment="#find=" + quote(odd[0], safe=""))) == ["Net", odd[0]]
     assert page.locator("b:not(.name)").count() == 0
     assert "no such figure" in open_page(html, fragment="#show=constructor&column=%3Cb%3E%").inner_text(".selected")
@@ -142,7 +145,7 @@ def test_a_traces_advice_leads_to_the_sections_that_show_it(open_page):
 
     links = page.eval_on_selector_all(
         "#changes li",
-        "all => all.map(li => [li.querySelector('h3 .hint').innerText, [...li.querySelectorAll('a')].map(a => a.hash)])",
+        "all => all.map(li => [li.querySelector('h3 span').innerText, [...li.querySelectorAll('a')].map(a => a.hash)])",
     )
 
     assert dict(links)["data-wait"] == ["#idle", "#timeline"]

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from rich.cells import cell_len
 
+from flopwatch.advice.ranking import advise
 from flopwatch.errors import InputError
 from flopwatch.render.document import Section, Table
 from flopwatch.render.sections import report_sections
@@ -225,7 +226,9 @@ def test_lines_fit_and_no_figure_or_name_is_cut(monkeypatch, width):
 
     text = printed(huge) + printed(everything())
 
-    assert max(map(cell_len, text.splitlines())) <= width
+    # A line of code is left for the terminal to fold, so that it can be copied.
+    code = {each.change for each in advise(everything())}
+    assert max(cell_len(line) for line in text.splitlines() if line not in code) <= width
     for whole in (name, "模型" * 9, "123,456,789,000,000,000", "247 PFLOPs", "150 GFLOP/s"):
         assert whole in text
 

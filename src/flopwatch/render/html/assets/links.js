@@ -5,15 +5,14 @@ class Links {
   constructor(table) {
     this.table = table;
     addEventListener("click", (event) => this.onClick(event));
-    addEventListener("popstate", () => this.arrive());
+    addEventListener("popstate", () => this.arrive(history.state?.left));
     this.arrive();
   }
 
-  // Without a state, the address was typed or came from elsewhere.
-  arrive() {
+  // `left` says where the reader was when they took a link. Without a state, the address is a new one.
+  arrive(left) {
     if (!history.state?.table) return this.follow();
-    const { table, left } = history.state;
-    this.table.enter(table);
+    this.table.enter(history.state.table);
     if (!left) return location.hash.includes("=") && this.table.reveal();
     document.links[left.link]?.focus({ preventScroll: true });
     scrollTo(0, left.scroll);

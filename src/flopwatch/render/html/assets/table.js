@@ -56,16 +56,19 @@ class ModuleTable {
 
   // Picks the nodes for the state, and which of them are unfolded.
   choose() {
-    const { find, show } = this.state;
+    const { find, show, column } = this.state;
     this.selection = SELECTIONS.get(show);
-    this.found = this.selection ? null : search(find, this.tree);
+    // A link's figure is that of the merged blocks.
+    this.found = this.selection ? null : search(find, column ? MERGED_TREE : this.tree);
     this.nodes = this.selection ? linked(this.selection.entries) : (this.found?.tree ?? this.tree);
     this.marked = this.found?.matches ?? new Set(this.nodes[0].children.filter((node) => node.name === this.selection?.marked));
+    const marked = [...this.marked];
+    this.linked = marked.find((node) => fullName(node) === find) ?? marked[0] ?? this.nodes[0];
     if (this.selection) this.open = new Set([this.nodes[0], ...this.marked]);
     else this.open = this.found ? new Set(this.found.ancestors) : this.folds;
     this.chooser.absent = [...COLUMNS.keys()]
-      .filter((column) => this.selection && MODULE_COLUMNS.includes(COLUMNS[column].label))
-      .map((column) => column + 1);
+      .filter((index) => this.selection && MODULE_COLUMNS.includes(COLUMNS[index].label))
+      .map((index) => index + 1);
     this.banner.hidden = show === null;
     this.banner.firstChild.textContent = this.selection ? "One figure, and the parts that it adds up." : "This report has no such figure.";
   }
@@ -73,9 +76,10 @@ class ModuleTable {
   show(tree) {
     this.tree = tree;
     this.folds = new Set([...this.folds].map((node) => counterpart(node, tree)));
-    if (!this.selection) this.choose();
-    this.list();
-    this.draw(0);
+    if (this.selection) return;
+    this.state.column = null;
+    this.choose();
+    this.enter(this.state);
   }
 
   unfold(nodes) {
@@ -95,7 +99,7 @@ class ModuleTable {
   // Brings up what a link has opened.
   reveal() {
     this.section.scrollIntoView();
-    if (this.rows.length) this.moveTo(this.rows.findIndex((node) => this.marked.has(node)));
+    if (this.rows.length) this.moveTo(this.rows.indexOf(this.linked));
   }
 
   // Column -1 is the name. Clicks go from the useful direction, to the other, to the model's own order.
@@ -144,7 +148,7 @@ class ModuleTable {
     const matches = this.found?.matches.size;
     const words = [
       this.found && (matches ? `${number(matches)} ${matches === 1 ? "match" : "matches"}.` : "Nothing matches."),
-      this.found && this.found.tree !== this.tree && "The search tells like blocks apart, so they are not merged.",
+      this.found?.tree === FULL_TREE && this.tree !== FULL_TREE && "The search tells like blocks apart, so they are not merged.",
       total > PAGE_ROWS && `Rows ${number(this.start + 1)} to ${number(this.start + page.length)} of ${number(total)}.`,
     ];
     this.status.replaceChildren(words.filter(Boolean).join(" "), ...(matches === 0 ? this.linksElsewhere() : []));
@@ -184,12 +188,11 @@ class ModuleTable {
       " ",
       element("span", { class: "detail" }, node.detail),
     );
-    const isLinked = this.marked.size ? this.marked.has(node) : !node.parent;
     const figures = COLUMNS.map((_, column) => {
       const { size, text, share, exact } = cellOf(node, column);
       const style = share ? `--share:${(100 * size) / sizeOf(FULL_TREE[0], column)}%` : null;
       const title = [exact, share && `${share} of the total`].filter(Boolean).join(", ");
-      const figure = isLinked && column === this.pointedOut ? element("mark", {}, text) : text;
+      const figure = node === this.linked && column === this.pointedOut ? element("mark", {}, text) : text;
       return element("td", { class: share ? "share" : size ? null : "faint", style, title: title || null }, figure);
     });
     return element("tr", attributes, name, ...figures);
