@@ -64,6 +64,7 @@ def test_a_change_of_layout_goes_to_the_call_that_needs_it_and_an_unknown_kernel
     launches = [kernel("triton_poi_fused_convolution_0", 0), library("convolution", 1), kernel("triton_", 2)]
 
     assert modules(launches, eager) == [["conv"], ["conv"], []]
+    assert modules([kernel("cpp_fused_0", 0), library("convolution", 1)], eager) == [["conv"], ["conv"]]
 
 
 GPU_WRAPPER = """

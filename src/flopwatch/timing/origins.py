@@ -24,6 +24,7 @@ Signature = tuple[object, ...]
 _WITH_BIAS = {"addmm": "mm", "bias_addmm": "mm", "baddbmm": "bmm"}
 _PRODUCT_CALL = re.compile("mm|linear|conv")
 _TEMPLATE = "_tem_"
+_PLAIN_COPY = re.compile(r"_fused_\d+$")
 _EAGER_DROPOUT = ("bernoulli", "div", "mul")
 _LONGEST_DELAY = 4
 """Elementwise work is done where its result is needed, which may be this many library calls later."""
@@ -130,7 +131,10 @@ class _Matching:
             indices = {index for index in near if self._operations[index].macs}
         if not indices:  # It only changes the layout of what a library call takes or gives.
             edges = [edge for span in spans for edge in (span.stop, span.start - 1) if edge in self._called]
-            return [self._operations[edge] for edge in edges if _lists(launch.name, self._names[edge])][:1]
+            served = (
+                edge for edge in edges if _PLAIN_COPY.search(launch.name) or _lists(launch.name, self._names[edge])
+            )
+            return [self._operations[edge] for edge in served][:1]
         self._fused |= indices
         fused = [self._operations[index] for index in sorted(indices)]
         if not any(each.macs for each in fused):

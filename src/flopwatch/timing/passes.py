@@ -85,8 +85,8 @@ _WARM_UP = Effort(at_least=2, at_most=10, least_seconds=0.1, most_seconds=0.1, i
 _STEPS = Effort()
 _SECONDS_PER_BREAKDOWN = 2.0
 _RECOMPILED = (
-    "Code was compiled again for this profile, whose inputs or gradient mode may differ from earlier calls'. That is "
-    "among the recompilations."
+    "Code was compiled again for this profile, which is among the recompilations. If the model had run before, that "
+    "may have been with other inputs or in another gradient mode."
 )
 
 
