@@ -236,6 +236,13 @@ def test_a_collective_beside_the_compute(tmp_path):
     assert fw.advise(traced(tmp_path, training(ALL_REDUCE, start=650))) == []
 
 
+@pytest.mark.parametrize(("length", "changes"), [(100, []), (900, ["tensor_parallel_size //= 2"])])
+def test_inference_takes_fewer_ranks_only_for_a_large_gain(length, changes, tmp_path):
+    events = [*product(1, 0, 100, 1000), *launched(ALL_REDUCE, 30, 1100, length, 3, stream=9)]
+
+    assert [each.change for each in fw.advise(traced(tmp_path, events))] == changes
+
+
 def test_compute_hides_no_more_than_its_own_length(tmp_path):
     events = [*product(1, 0, 100, 300), *launched("ncclDevKernel_SendRecv(x)", 30, 400, 1000, 3, stream=9)]
 

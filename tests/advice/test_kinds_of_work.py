@@ -1,6 +1,7 @@
 """Mistakes in what a step computes: each in several spellings, beside a twin without it."""
 
 import re
+from collections import OrderedDict
 from functools import partial
 
 import pytest
@@ -176,6 +177,20 @@ def test_a_fused_call_that_ran_as_plain_products():
         [advice] = of_kind(small(), "unfused-attention", GPU)
 
     assert "sdpa_kernel" in advice.change
+
+
+def test_a_cpus_plain_products_under_dropout_are_not_a_gpus():
+    attend = partial(functional.scaled_dot_product_attention, dropout_p=0.1)
+
+    assert of_kind(small(attend=attend), "unfused-attention", GPU) == []
+
+
+def test_two_attentions_of_one_size_each_keep_their_place():
+    attentions = {name: models.Attention(32, 1, models.by_einsum) for name in ("first", "second")}
+
+    report = fw.count(nn.Sequential(OrderedDict(attentions)), torch.ones(2, 32, 32), backward=True)
+
+    assert sorted(places(report, "unfused-attention", GPU)) == ["first", "second"]
 
 
 def test_a_softmax_between_two_layers_is_no_attention():

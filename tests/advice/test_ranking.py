@@ -15,6 +15,8 @@ import flopwatch as fw
 from flopwatch.advice.step import Step
 from flopwatch.hardware import resolve
 from flopwatch.render import advice as section
+from flopwatch.report.compilation import Compilation, CompiledKernel
+from flopwatch.report.records import Row, Timing
 from tests.advice import models
 from tests.advice.models import GPU, Model, ids, large, of_kind, places
 from tests.trace.kineto import launched, operator, write
@@ -40,6 +42,10 @@ def test_five_mistakes_are_five_entries_with_the_largest_gain_first(slow):
     assert sorted(each.kind for each in advice[1:]) == others
     gains = [each.saves_seconds for each in advice]
     assert gains == sorted(gains, reverse=True)
+
+
+def test_the_work_on_scores_is_no_part_of_a_chain(slow):
+    assert places(slow, "fusible-chain") == ["blocks.0-2.activation"]
 
 
 def test_like_layers_are_one_entry(slow):
@@ -111,6 +117,34 @@ def test_a_profile_gains_from_its_measured_times():
     assert advice.saves_seconds < sum(report.module(path).seconds for path in advice.modules)
     assert sum(each.saves_seconds for each in fw.advise(report)) < report.seconds
     assert fw.advise(report, GPU)[0].kind == "launch-bound"
+
+
+@pytest.mark.parametrize(("kernel", "gains"), [("bmm", True), ("_scaled_dot_product_flash_attention_for_cpu", False)])
+def test_compiled_operators_share_their_modules_time(kernel, gains):
+    counted = fw.count(Model(**MISTAKES), ids(2, 512))
+    seconds = {"blocks.0.attention": 1.0, "blocks.1.attention": 1.0, "head": 8.0}
+    times = (Row(path, "forward", "(all operators)", calls=0, seconds=each) for path, each in seconds.items())
+    report = replace(
+        counted,
+        rows=(*counted.rows, *times),
+        run=replace(counted.run, compiled=("",)),
+        timing=Timing(method="", breakdown="module"),
+        compilation=Compilation(kernels=(CompiledKernel(name=kernel),)),
+    )
+
+    advice = fw.advise(report, "float32=1e11,bandwidth=1e10")
+
+    assert [(each.kind, each.saves_seconds < 2) for each in advice] == [("unfused-attention", True)] * gains
+
+
+def test_the_estimate_of_a_compiled_step_takes_its_runs_as_fused():
+    """Six operators that each read and write 1 GiB are one and a half."""
+    model = models.Applying(lambda x: x.sin().cos().exp().tanh().abs().neg())
+    report = fw.count(model, torch.empty(2**28, device="meta"), weight_free=True, hardware=GPU)
+
+    step = Step(replace(report, run=replace(report.run, compiled=("",))), report.hardware)
+
+    assert step.seconds == pytest.approx(1.5 * 2**31 / (0.8 * 3.35e12), rel=0.01)
 
 
 def test_a_trace_of_a_cpu(tmp_path):

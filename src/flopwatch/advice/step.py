@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
-from flopwatch.advice.work import Work, work_of
+from flopwatch.advice.work import FUSED_PASSES, Work, neighbours, work_of
 from flopwatch.hardware.gpus import gpu_of
 from flopwatch.hardware.rates import KernelModel, rates
 from flopwatch.hardware.room import room_on
@@ -46,6 +46,12 @@ class Step:
     def trains(self) -> bool:
         return any(each.row.phase == "backward" for each in self.work)
 
+    @property
+    def has_a_cpus_kernels(self) -> bool:
+        """It is held against a GPU, which would choose others."""
+        run = self.report.run
+        return self.is_on_gpu and not self.is_measured and not run.dispatched_as and run.device in ("", "cpu", "meta")
+
     def is_compiled(self, work: Work) -> bool:
         """Its rows are those of the eager code, which is not what runs."""
         timing, compiled = self.report.timing, self.report.run.compiled
@@ -71,8 +77,13 @@ class Step:
         before = min(self.modelled(work), work.seconds)
         return max(1 - seconds / before, 0.0) if before else 0.0
 
-    def with_overhead(self, saves: Mapping[Work, float]) -> dict[Work, float]:
-        """A CPU's time between operators goes to calling them and freeing their results, so it shrinks with them."""
+    def with_overhead(self, saves: Mapping[Work, float]) -> dict[Hashable, float]:
+        """The time between operators goes to calling them and freeing their results, so it shrinks with them."""
+        shares: dict[Hashable, float] = dict(saves.items())
+        if self.is_on_gpu:
+            short = {each: gap for each, gap in self._shortfalls().items() if not each.is_update}
+            gone = sum(short.get(each, 0.0) * share for each, share in saves.items())
+            return shares | {LAUNCHING: gone / (sum(short.values()) or 1.0)}
         spent: dict[tuple[str, str], float] = defaultdict(float)
         saved = spent.copy()
         for each in self.work:
@@ -80,7 +91,7 @@ class Step:
                 spent[each.pattern, each.row.phase] += each.seconds
                 saved[each.pattern, each.row.phase] += each.seconds * saves.get(each, 0.0)
         gaps = {each: (each.pattern, each.row.phase) for each in self.work if each.row.op == OVERHEAD}
-        return {**saves, **{each: saved[place] / spent[place] for each, place in gaps.items() if saved[place]}}
+        return shares | {each: saved[place] / spent[place] for each, place in gaps.items() if saved[place]}
 
     def _measured(self) -> float:
         report, timing = self.report, self.report.timing
@@ -120,24 +131,33 @@ class Step:
             if seconds := sum(row.seconds or 0.0 for row in each.rows):
                 timed[each.pattern, each.row.phase] = timed.get((each.pattern, each.row.phase), 0.0) + seconds
         sharing: dict[tuple[str, str], dict[Work, float]] = {}
-        for each in self.work:
+        for each, estimate in self._estimates().items():
             phases = (each.row.phase, "backward") if each.row.phase == "recompute" else (each.row.phase,)
             places = ((path, phase) for path in paths.lineage(each.pattern) for phase in phases)
             holder = next((place for place in places if place in timed), ("", "forward"))
-            sharing.setdefault(holder, {})[each] = self.modelled(each)
+            sharing.setdefault(holder, {})[each] = estimate
         for holder, weights in sharing.items():
             self._scale(weights, timed.get(holder, 0.0))
 
     def _estimated(self) -> float:
         if self.model is None:
             return 0.0
-        for each in self.work:
-            each.seconds = 0.0 if each.row.is_transfer else self.modelled(each)
+        for each, seconds in self._estimates().items():
+            each.seconds = 0.0 if each.row.is_transfer else seconds
         device = sum(each.seconds for each in self.work)
         self._share_idle(max(self.host_seconds - device, 0.0))
         self.pieces[READING] = self._lost_to_reads()
         self.pieces[WAITING] = (self._loop and self._loop.data_wait) or 0.0
         return device + sum(self.pieces.values())
+
+    def _estimates(self) -> dict[Work, float]:
+        """A compiler makes one kernel of the memory-bound operators between two products."""
+        seconds = {each: self.modelled(each) for each in self.work}
+        for run in neighbours(self.work, lambda each: self.is_compiled(each) and not each.row.macs):
+            largest = max(seconds[each] * len(each.rows) / each.row.calls for each in run)
+            share = FUSED_PASSES[run[0].row.phase] * largest / (sum(seconds[each] for each in run) or 1.0)
+            seconds.update({each: seconds[each] * min(share, 1.0) for each in run})
+        return seconds
 
     def _launching(self, work: Work) -> float:
         """The host's time."""
@@ -145,9 +165,13 @@ class Step:
             return 0.0
         return work.row.calls * rates().launch_seconds
 
+    def _shortfalls(self) -> dict[Work, float]:
+        """How far kernels fall short of their launches."""
+        return {each: max(self._launching(each) - each.seconds, 0.0) for each in self.work}
+
     def _share_idle(self, seconds: float) -> None:
-        """Between the optimizer and the rest, by how far each kernel falls short of its launch."""
-        short = {each: max(self._launching(each) - each.seconds, 0.0) for each in self.work}
+        """Between the optimizer and the rest."""
+        short = self._shortfalls()
         in_updates = sum(gap for each, gap in short.items() if each.is_update)
         self.pieces[LAUNCHING_UPDATES] = seconds * in_updates / (sum(short.values()) or 1.0)
         self.pieces[LAUNCHING] = seconds - self.pieces[LAUNCHING_UPDATES]

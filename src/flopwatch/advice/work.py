@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import dropwhile
@@ -15,6 +16,8 @@ from flopwatch.report.records import HOST_COPY, NUMPY_READ, TOLIST_READ, Row
 from flopwatch.report.report import Report
 
 ITEM = "aten::_local_scalar_dense"
+FUSED_PASSES = {"forward": 1.5, "recompute": 1.5, "backward": 2.0}
+"""A fused run's traffic, in that of its largest operator: it has more inputs, and saves or reads more for backward."""
 _SIZED_BY_VALUES = re.compile("aten::(nonzero|masked_select|equal|bincount|_?unique.*)")
 
 
@@ -67,7 +70,7 @@ def work_of(report: Report) -> tuple[list[Work], list[tuple[Work, Row]]]:
             key = (patterns[row.module], row[1:5], row.uncounted)
             if (each := groups.get(key)) is None:
                 each = groups[key] = Work(patterns[row.module], [], met_product)
-                met_product = False
+                met_product &= not row.bytes
             each.rows.append(row)
             order.append((each, row))
             if row.macs:
@@ -80,6 +83,20 @@ def work_of(report: Report) -> tuple[list[Work], list[tuple[Work, Row]]]:
     else:
         _mark_traced_reads(work, report.device_time)
     return work, order
+
+
+def neighbours(work: list[Work], can_fuse: Callable[[Work], bool]) -> list[list[Work]]:
+    """The stretches of kernels that could be made into one."""
+    runs: list[list[Work]] = [[]]
+    for each in work:
+        if not each.runs_a_kernel:
+            continue
+        joins = not each.is_update and can_fuse(each)
+        if runs[-1] and (not joins or each.follows_a_product or each.row.phase != runs[-1][0].row.phase):
+            runs.append([])
+        if joins:
+            runs[-1].append(each)
+    return [run for run in runs if run]
 
 
 def _mark_odd_widths(work: list[Work]) -> None:

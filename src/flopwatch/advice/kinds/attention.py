@@ -16,6 +16,8 @@ from flopwatch.report import paths
 
 _SOFTMAX = re.compile(r"aten::_?(safe_|masked_)?softmax|aten::exp2?_?")
 _DROPOUT = re.compile("bernoulli|dropout")
+_FELL_BACK = "aten::_safe_softmax"
+"""Only scaled_dot_product_attention calls it."""
 _FEWEST_KEYS = 8
 _BACKWARD_WORK = 1.25
 """A fused backward pass finds the scores again: five products where there were four."""
@@ -32,14 +34,20 @@ class _Scores(NamedTuple):
 
 def unfused_attention(step: Step) -> Iterator[Finding]:
     by_place: dict[str, list[_Scores]] = defaultdict(list)
+    # Inductor knows some spellings, and calls the fused kernel for them itself.
+    kernels = step.report.compilation.kernels if step.report.compilation else ()
+    is_replaced = any("scaled_dot_product" in each.name for each in kernels)
     for scores in _found(step):
-        by_place[scores.pattern].append(scores)
+        if not (is_replaced and step.is_compiled(scores.softmax)):
+            by_place[scores.pattern].append(scores)
     for pattern, found in by_place.items():
         inside = (each for each in step.work if paths.is_within(each.pattern, pattern))
         work = [each for each in inside if any(_handles(each, scores.shape) for scores in found)]
-        # A CPU has no fused kernel with dropout.
-        if step.is_on_gpu or not any(_DROPOUT.search(each.row.op) for each in work):
-            yield _fused(step, max(found, key=lambda each: each.softmax.seconds), work)
+        heaviest = max(found, key=lambda each: each.softmax.seconds)
+        # A CPU has no fused kernel with dropout, and runs scaled_dot_product_attention as plain products then.
+        needs_no_change = not step.is_on_gpu or (step.has_a_cpus_kernels and heaviest.softmax.row.op == _FELL_BACK)
+        if not (needs_no_change and any(_DROPOUT.search(each.row.op) for each in work)):
+            yield _fused(step, heaviest, work)
 
 
 def _found(step: Step) -> Iterator[_Scores]:
@@ -60,9 +68,9 @@ def _found(step: Step) -> Iterator[_Scores]:
                 for each, other in later
                 if sizes == (other.batch * other.rows, other.depth) or other == _turned(shape, other)
             )
-            if (second := next(users, None)) is not None:
-                shared = set(paths.lineage(first.pattern)) & set(paths.lineage(second.pattern))
-                yield _Scores(shape, softmax, max(shared, key=len))
+            shared = [set(paths.lineage(first.pattern)) & set(paths.lineage(each.pattern)) for each in users]
+            if shared:
+                yield _Scores(shape, softmax, max(set().union(*shared), key=len))
 
 
 def _gives(shape: Product, softmax: Work) -> bool:
@@ -98,12 +106,17 @@ def _handles(work: Work, scores: Product) -> bool:
 
 
 def _fused(step: Step, scores: _Scores, work: list[Work]) -> Finding:
-    shape, fell_back = scores.shape, scores.softmax.row.op == "aten::_safe_softmax"
+    shape, fell_back = scores.shape, scores.softmax.row.op == _FELL_BACK
     moved = units.size(sum(each.row.bytes for each in work))
     evidence = (
         f"{shape.batch:,} x {shape.rows:,} x {shape.columns:,} scores are written to memory and read back. The "
         f"{sum(each.row.calls for each in work):,} calls on them move {moved}, and take {time_of(step, work)}."
     )
+    if fell_back and step.has_a_cpus_kernels:
+        evidence += " That is how a CPU runs it, and a GPU may do better by itself."
+    if step.is_compiled(scores.softmax):
+        evidence += " The calls are those of the eager code."
+        evidence += "" if step.report.compilation else " The compiler may have replaced them, which a profile shows."
     return Finding(
         kind="unfused-attention",
         title="Let attention use a fused kernel" if fell_back else "Fuse the attention",

@@ -7,8 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from flopwatch.advice.finding import Finding, name_of, place_of, short_name, time_of
+from flopwatch.advice.kinds.attention import unfused_attention
 from flopwatch.advice.step import Step
-from flopwatch.advice.work import Work
+from flopwatch.advice.work import FUSED_PASSES, Work, neighbours
 from flopwatch.render import units
 from flopwatch.report import paths
 
@@ -18,8 +19,6 @@ _COPIES = ("aten::_to_copy", "aten::clone", "aten::copy_")
 _SLOW_ON_CPU = re.compile(r"aten::_?(exp|log|sin|cos|tan|erf|sigmoid|gelu|silu|mish|soft|bernoulli)(?!.*backward)")
 _SHORTEST = 3
 _NAMED = 6
-_PASSES = {"forward": 1.5, "recompute": 1.5, "backward": 2.0}
-"""A fused run's traffic, in that of its largest operator: it has more inputs, and saves or reads more for backward."""
 
 
 def fusible_chains(step: Step) -> Iterator[Finding]:
@@ -30,7 +29,7 @@ def fusible_chains(step: Step) -> Iterator[Finding]:
     for run, repeats in runs:
         if patterns.intersection(each.pattern for each in run):
             largest = max(each.row.bytes / each.row.calls for each in run)
-            share = 1 - _PASSES[run[0].row.phase] * largest * repeats / sum(each.row.bytes for each in run)
+            share = 1 - FUSED_PASSES[run[0].row.phase] * largest * repeats / sum(each.row.bytes for each in run)
             if share > 0:
                 saves.update(dict.fromkeys(run, share) if step.is_on_gpu else _on_cpu(step, run, share))
     if not any(each.row.phase == "forward" for each in saves):
@@ -85,11 +84,12 @@ def _runs(step: Step) -> Iterator[tuple[list[Work], int]]:
         calls = sum(entered.get(row.module) or 1 for row in each.rows)
         return min(each.row.calls, max(calls, breaks.get((each.pattern, each.row.phase), 0)))
 
-    for neighbours in _neighbours(step, kernels):
-        size = _usual_size(neighbours)
-        run = [each for each in neighbours if _elements(each) <= 2 * size]
+    on_scores = {each for finding in unfused_attention(step) for each in finding.saves}  # That has a better cure.
+    for stretch in neighbours(kernels, lambda each: _can_fuse(step, each) and each not in on_scores):
+        size = _usual_size(stretch)
+        run = [each for each in stretch if _elements(each) <= 2 * size and not _casts_a_weight(each)]
         large = [each for each in run if 2 * _elements(each) >= size]
-        repeats = max(map(repeats_of, large))
+        repeats = max(map(repeats_of, large), default=1)
         computing = [each for each in large if each.row.op not in _COPIES]
         length = sum(1 if each.pattern in blocks and _is_sum(each) else each.row.calls / repeats for each in computing)
         is_varied = len({each.row.op for each in computing}) > 1  # Else it may be a loop over a list of tensors.
@@ -97,22 +97,11 @@ def _runs(step: Step) -> Iterator[tuple[list[Work], int]]:
             yield run, repeats
 
 
-def _neighbours(step: Step, kernels: list[Work]) -> list[list[Work]]:
-    runs: list[list[Work]] = [[]]
-    for each in kernels:
-        can_fuse = _can_fuse(step, each)
-        if runs[-1] and (not can_fuse or each.follows_a_product or each.row.phase != runs[-1][0].row.phase):
-            runs.append([])
-        if can_fuse and not _casts_a_weight(each):
-            runs[-1].append(each)
-    return [run for run in runs if run]
-
-
 def _usual_size(run: list[Work]) -> int:
     """That of the tensors with the most traffic. A wider neighbour, such as the sum for a bias, is no part of a run."""
     moved: dict[int, int] = defaultdict(int)
     for each in run:
-        moved[_elements(each)] += each.row.bytes
+        moved[_elements(each)] += each.row.bytes * (not _casts_a_weight(each))
     return max(moved, key=lambda size: moved[size])
 
 

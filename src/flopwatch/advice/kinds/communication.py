@@ -28,6 +28,8 @@ _CURES = {
     ),
 }
 _IN_INFERENCE = ("tensor_parallel_size //= 2", "Split the model over fewer ranks, and serve more copies of it.", "")
+_LEAST_IN_INFERENCE = 0.5
+"""Of the compute. Half the ranks take twice as long over that, so a small gain for each GPU makes every answer late."""
 _ANY = ("handle = collective(..., async_op=True)", "Call handle.wait() after work that does not need the result.", "")
 
 
@@ -44,10 +46,12 @@ def exposed_communication(step: Step) -> Iterator[Finding]:
         by_kind[kind] += (row.seconds or 0.0) * bool(row.communicated_bytes)
     kind = max(by_kind, key=lambda kind: by_kind[kind], default="unknown")
     change, remark, numerics = _CURES.get(kind, _ANY)
-    if not step.trains and kind in _CURES:
-        change, remark, numerics = _IN_INFERENCE
     device = report.device_time
     compute = device.compute if device else sum(each.seconds for each in step.work)
+    if report.macs and not step.trains and kind in _CURES:
+        if exposed < _LEAST_IN_INFERENCE * compute:
+            return
+        change, remark, numerics = _IN_INFERENCE
     # Compute can hide no more than its own length. Beyond that, only sending less often helps.
     share = 1.0 if exposed <= compute else max(compute / exposed, 0.5 if numerics else 0.0)
     longest = "" if kind == "unknown" else f" The longest are of the kind {kind}."

@@ -83,7 +83,7 @@ def host_syncs(step: Step) -> Iterator[Finding]:
         ),
         modules=place_of({each: each.row.calls for each in reads}),
         op=commonest.row.op,
-        saves={READING: 1.0},
+        saves={**step.with_overhead(dict.fromkeys(reads, 1.0)), READING: 1.0},
     )
 
 

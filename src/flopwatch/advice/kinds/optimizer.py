@@ -41,7 +41,7 @@ def optimizer_loop(step: Step) -> Iterator[Finding]:
     remark = "Adam, AdamW and SGD take fused=True. Most others take foreach=True, which saves only the launches."
     if is_by_hand:
         remark = "Or call torch's own _foreach_ functions on the lists of weights, which saves only the launches."
-    elif step.is_on_gpu and not step.is_measured and not step.report.run.dispatched_as:
+    elif step.has_a_cpus_kernels:
         remark += " This step was counted as a CPU runs it; on a GPU, foreach is torch's default."
     compiled = "update = torch.compile(update)" if is_by_hand else "optimizer.step = torch.compile(optimizer.step)"
     yield Finding(
