@@ -100,7 +100,13 @@ class Snapshot(Observer):
 
     def parameters(self) -> Iterable[nn.Parameter]:
         """In a model's own order, on which the peak memory of an update depends."""
-        return dict.fromkeys(each for found in self._found for module in found.modules for each in module.parameters())
+        weights: dict[nn.Parameter, None] = {}
+        covered: set[int] = set()
+        for module in (each for found in self._found for each in found.modules):
+            if id(module) not in covered or not _lists_all_parameters(type(module)):
+                weights.update(dict.fromkeys(module.parameters()))
+                covered.update(map(id, module.modules() if _lists_all_parameters(type(module)) else ()))
+        return weights
 
     def save_optimizer(self, optimizer: Optimizer) -> None:
         """Before its step."""
@@ -286,6 +292,11 @@ class Snapshot(Observer):
 def _on_plain_tensors() -> Iterator[None]:
     with without_modes(), as_plain_tensors():
         yield
+
+
+def _lists_all_parameters(kind: type[nn.Module]) -> bool:
+    """Then its submodules have none to add."""
+    return kind.parameters is nn.Module.parameters and kind.named_parameters is nn.Module.named_parameters
 
 
 def _present(tables: Iterable[Any]) -> list[Tensor]:
