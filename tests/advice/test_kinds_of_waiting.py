@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import flopwatch as fw
+from flopwatch.report.records import Row, Timing
 from tests.advice.models import GPU, Model, ids, large, of_kind, places, small
 from tests.trace.kineto import launched, operator, span, write
 
@@ -249,3 +250,15 @@ def test_compute_hides_no_more_than_its_own_length(tmp_path):
     [advice] = fw.advise(traced(tmp_path, events))
 
     assert advice.saves_seconds == pytest.approx(300e-6)
+
+
+def test_a_collective_in_a_timed_run():
+    rows = (
+        Row("", "backward", "aten::mm", "8x8, 8x8", "float32", macs=512, bytes=768, seconds=0.7),
+        Row("", "backward", "c10d::allreduce_", "64", "float32", bytes=512, communicated_bytes=256, seconds=0.3),
+    )
+
+    [advice] = fw.advise(fw.Report(rows=rows, timing=Timing(method="")))
+
+    assert (advice.kind, advice.saves_seconds) == ("exposed-communication", pytest.approx(0.3))
+    assert "no_sync" in advice.change
