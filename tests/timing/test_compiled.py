@@ -77,3 +77,17 @@ def test_compiled_blocks_have_times_of_their_own(simulated_time, way):
     assert seconds_of(report.by_module(depth=1)) == {"0": 166, "1": 5}
     assert report.module("0.first").seconds is None
     assert backend.compilations == 1
+
+
+def test_a_disabled_block_is_timed_as_eager_beside_a_compiled_twin(simulated_time):
+    class Twins(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.compiled, self.disabled = in_place(Pair(), Backend()), torch.compiler.disable(Pair())
+
+        def forward(self, x):
+            return self.compiled(x) + self.disabled(x)
+
+    report = fw.profile(Twins(), X, repeats=2, hardware=HARDWARE)
+
+    assert seconds_of(report.by_module(depth=1)) == {"compiled": 121, "disabled": 21}

@@ -50,23 +50,28 @@ def fresh_compiler():
 
 
 def test_breaks_have_their_line_module_and_reason_and_are_saved(tmp_path):
-    model = nn.Sequential(Branch(4, 4), Loop())
-    for layer in model:
-        layer.compile(backend="eager")
+    model = nn.Sequential(Branch(4, 4), Scale())
+    model[0].compile(backend="eager")
 
     report = profile(model)
     report.save(tmp_path / "report.json")
     report.save(tmp_path / "report.html")
 
-    branch, loop = report.compilation.graph_breaks
+    (branch,) = report.compilation.graph_breaks
     assert (branch.file, branch.line, branch.modules) == (__file__, line_of(Branch, "x.sum()"), ("0",))
     assert (branch.reason, branch.count, branch.left_eager) == ("Data-dependent branching", 1, ())
-    assert (loop.line, loop.modules) == (line_of(Loop, "graph_break"), ("1",))
-    assert loop.left_eager == (f"forward (test_graph_breaks.py:{line_of(Loop, 'def forward')})",)
     assert fw.load(tmp_path / "report.json").compilation == report.compilation
     for text in (str(report), (tmp_path / "report.html").read_text()):
         assert f"Graph break at timing/test_graph_breaks.py:{branch.line}" in text
     assert report.module("0").compilation is None
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="It keeps no record of a function that it gives up.")
+def test_a_break_in_a_loop_leaves_its_function_eager():
+    (loop,) = profile(torch.compile(Loop(), backend="eager")).compilation.graph_breaks
+
+    assert (loop.line, loop.modules) == (line_of(Loop, "graph_break"), ("",))
+    assert loop.left_eager == (f"forward (test_graph_breaks.py:{line_of(Loop, 'def forward')})",)
 
 
 @pytest.mark.parametrize(("modes", "count", "reached_limit"), [("abc", 2, False), ("abcdef", 3, True)])

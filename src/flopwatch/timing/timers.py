@@ -40,6 +40,13 @@ _NO_RECOMPILING = Patch(
     why="Compiled code runs as it is, and the timer's own code is never compiled.",
     module=compiler.COMPILER,
 )
+_DISABLED_STAYS_EAGER = Patch.replacing(
+    *compiler.STANCE_CALLBACK,
+    compiler.keeping_disabled,
+    during="Timing the modules of compiled code",
+    why="That stance would run compiled code inside a block where the compiler is disabled.",
+    is_optional=True,
+)
 
 
 class _Timer(Observer):
@@ -142,6 +149,7 @@ class ModuleTimer(_Timer):
     def start(self, session: Session, undo: ExitStack) -> None:
         if self._may_be_compiled:
             undo.enter_context(_NO_RECOMPILING)
+            undo.enter_context(_DISABLED_STAYS_EAGER)
         super().start(session, undo)
 
     def seconds(self) -> dict[Place, float]:

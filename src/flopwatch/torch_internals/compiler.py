@@ -22,6 +22,9 @@ _EVAL_FRAME = "torch._dynamo.eval_frame"
 COMPILED_ENTRY = (COMPILER, "eval_frame._is_skip_guard_eval_unsafe_stance")
 """Compiled code calls it on the way in, before it notes the dispatch keys that it will put back."""
 
+STANCE_CALLBACK = (COMPILER, "eval_frame._callback_from_stance")
+"""It turns a block's frame callback, which is None in a disabled block, into the one that the stance wants."""
+
 FLEX_DEVICE_CHECK = ("torch.nn.attention.flex_attention", "_validate_device")
 
 _frames: Any = torch._C._dynamo.eval_frame
@@ -58,8 +61,23 @@ def unseen_by_compiler(function: F) -> F:
 
 @unseen_by_compiler
 def is_in_compiled_function() -> bool:
-    """True between the graphs of a compiled function, where dynamo would take up any new frame."""
-    return _frames.get_eval_frame_callback() is not None
+    """True between the graphs of a compiled function, where dynamo would take up any new frame.
+
+    While compiled code is timed, it is true in that function's graphs and disabled blocks too.
+    """
+    if _frames.get_eval_frame_callback() is not None:
+        return True
+    if _EVAL_FRAME not in sys.modules or sys.modules[_EVAL_FRAME]._stance.stance != "eager_on_recompile":
+        return False
+    frame = inspect.currentframe()
+    while frame is not None and not _is_wrapper(frame):
+        frame = frame.f_back
+    return frame is not None
+
+
+def keeping_disabled(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A replacement for STANCE_CALLBACK."""
+    return unseen_by_compiler(lambda callback: None if callback is None else plain(callback))
 
 
 def is_compiled_wrapper(module: torch.nn.Module) -> bool:
