@@ -10,6 +10,7 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.select_algorithm import extern_kernels
 
 import flopwatch as fw
+from flopwatch.advice.step import Step
 from flopwatch.timing.compiled import KernelTimer
 from tests.timing.scripts import SETUP, notes
 from tests.timing.simulated import HARDWARE, Slow, Time, seconds_of, wait
@@ -184,3 +185,13 @@ def test_a_wrapper_whose_source_is_gone_has_times_by_phase(simulated_time, monke
 
     assert (report.timing.breakdown, report.seconds) == ("phase", pytest.approx(2))
     assert "no kernel was seen" in notes(report)
+
+
+def test_advice_gives_each_module_s_work_that_module_s_time(simulated_time):
+    report = profile(torch.compile(chain()), backward=True)
+
+    work = Step(report, HARDWARE).work
+
+    for phase, places in CHAIN.items():
+        inside = [each.seconds for each in work if each.pattern and each.row.phase == phase]
+        assert sum(inside) == pytest.approx(sum(places.values()))
