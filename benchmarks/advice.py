@@ -9,6 +9,8 @@ beside a count of Llama-3-70B. It exits with 1 if a target is missed. Compiling 
 
 import argparse
 import copy
+import ctypes
+import platform
 import sys
 import time
 import warnings
@@ -25,7 +27,7 @@ import flopwatch as fw
 CONFIGS = Path(__file__).parent.parent / "examples" / "configs"
 MOST_FACTOR = 2
 MOST_SHARE_OF_A_COUNT = 0.05
-ROUNDS = 7
+ROUNDS = 15
 
 
 def written_out(q, k, v):
@@ -121,12 +123,11 @@ def attention(attend, **fused):
     return shares(report, "unfused-attention", partial(train, slow, ids), partial(train, fast, ids))
 
 
-def chain(kind, **part):
+def chain(**part):
     slow, ids = Model(64, **part), tokens(128, 32)
     fast = copy.deepcopy(slow)
-    for module in fast.modules():
-        if isinstance(module, kind):
-            module.compile()
+    for block in fast.blocks:
+        block.compile()
     report = profiled(slow, ids, backward=True)
     return shares(report, "fusible-chain", partial(train, slow, ids), partial(train, fast, ids))
 
@@ -207,8 +208,8 @@ def small_llama(layers, vocabulary):
 CASES = {
     "unfused-attention": partial(attention, written_out),
     "unfused-attention, causal": partial(attention, written_out_causal, is_causal=True),
-    "fusible-chain, GELU": partial(chain, Gelu, activation=Gelu),
-    "fusible-chain, norm": partial(chain, Norm, norm=Norm),
+    "fusible-chain, GELU": partial(chain, activation=Gelu),
+    "fusible-chain, norm": partial(chain, norm=Norm),
     "optimizer-loop, AdamW": partial(optimizer_loop, torch.optim.AdamW),
     "optimizer-loop, SGD": partial(optimizer_loop, torch.optim.SGD, momentum=0.9, weight_decay=0.01),
     "data-wait": data_wait,
@@ -238,6 +239,14 @@ def share_of_a_count():
     return share
 
 
+def keep_freed_memory():
+    """glibc gives memory back to the system at whim, and the page faults then add up to a quarter to some steps."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("cases", nargs="*", help="the starts of their names, or 70b; all of them by default")
@@ -245,6 +254,7 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    keep_freed_memory()
 
     missed = False
     print(f"{'Gain, of the step or the peak':<30}{'Estimated':>10}{'Measured':>10}{'Ratio':>8}")

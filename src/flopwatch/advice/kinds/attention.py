@@ -21,8 +21,6 @@ _FELL_BACK = "aten::_safe_softmax"
 _FEWEST_KEYS = 8
 _BACKWARD_WORK = 1.25
 """A fused backward pass finds the scores again: five products where there were four."""
-_KEPT_ON_CPU = 0.5
-"""The most of a softmax's time that a fused kernel keeps. A CPU's is as much arithmetic as it is memory traffic."""
 
 
 class _Scores(NamedTuple):
@@ -135,28 +133,23 @@ def _fused(step: Step, scores: _Scores, work: list[Work]) -> Finding:
         ),
         numerics="It changes rounding only.",
         basis=(
-            "The two products stay, and most of the other work on the scores goes."
-            if step.model is None
+            "The products keep their time, and the rest of the work on the scores goes."
+            if step.model is None or not step.is_on_gpu
             else f"A fused kernel is taken to run the products at {rates().attention_share:.0%} of the peak, and the "
             "rest of the work on the scores goes. A causal mask would save more."
         ),
         modules=modules_at(scores.pattern, [scores.softmax]),
         op=scores.softmax.row.op,
-        saves=step.with_overhead(_shares_saved(step, work)),
+        saves=step.with_overhead({each: _share_saved(step, each) for each in work}),
     )
 
 
-def _shares_saved(step: Step, work: list[Work]) -> dict[Work, float]:
-    others = [each for each in work if not each.row.macs]
-    if step.model is None:
-        return {each: 1 - _KEPT_ON_CPU if "softmax" in each.row.op else 1.0 for each in others}
-    fused = {}
-    for each in work:
-        if macs := int(each.row.macs * (_BACKWARD_WORK if each.row.phase == "backward" else 1)):
-            fused[each] = step.model.seconds(each.row._replace(op="attention", macs=macs, bytes=0))
-    if step.is_on_gpu:
-        return dict.fromkeys(others, 1.0) | {each: step.share_saved(each, seconds) for each, seconds in fused.items()}
-    # A CPU's exponentials are no longer hidden by memory traffic, so its fused kernel takes longer than the products.
-    added = max(sum(fused.values()) - sum(each.seconds for each in fused), 0.0)
-    rest = sum(each.seconds for each in others)
-    return dict.fromkeys(others, max(1 - added / rest, 1 - _KEPT_ON_CPU) if rest else 0.0)
+def _share_saved(step: Step, work: Work) -> float:
+    """What a CPU's products gain by keeping the scores in cache, they lose to the exponentials and a fifth product."""
+    row = work.row
+    if not row.macs:
+        return 1.0
+    if step.model is None or not step.is_on_gpu:
+        return 0.0
+    macs = int(row.macs * (_BACKWARD_WORK if row.phase == "backward" else 1))
+    return step.share_saved(work, step.model.seconds(row._replace(op="attention", macs=macs, bytes=0)))

@@ -17,6 +17,7 @@ _NOT_FUSED = re.compile("embedding|sort|topk|scatter|index_(put|add)|pool|unique
 _COPIES = ("aten::_to_copy", "aten::clone", "aten::copy_")
 """Autocast and autograd add these to any model. They fuse, and do not make a run."""
 _SLOW_ON_CPU = re.compile(r"aten::_?(exp|log|sin|cos|tan|erf|sigmoid|gelu|silu|mish|soft|bernoulli)(?!.*backward)")
+_REDUCES = re.compile("aten::(sum|mean|var|std|var_mean|a?max|a?min|linalg_vector_norm)")
 _SHORTEST = 3
 _NAMED = 6
 
@@ -29,7 +30,10 @@ def fusible_chains(step: Step) -> Iterator[Finding]:
     for run, repeats in runs:
         if patterns.intersection(each.pattern for each in run):
             largest = max(each.row.bytes / each.row.calls for each in run)
-            share = 1 - FUSED_PASSES[run[0].row.phase] * largest * repeats / sum(each.row.bytes for each in run)
+            # A GPU keeps a row in registers. A CPU's kernel goes over it again after each reduction.
+            reductions = sum(each.row.calls for each in run if _REDUCES.fullmatch(each.row.op)) * (not step.is_on_gpu)
+            passes = FUSED_PASSES[run[0].row.phase] * repeats + reductions
+            share = 1 - passes * largest / sum(each.row.bytes for each in run)
             if share > 0:
                 saves.update(dict.fromkeys(run, share) if step.is_on_gpu else _on_cpu(step, run, share))
     if not any(each.row.phase == "forward" for each in saves):
@@ -53,7 +57,7 @@ def fusible_chains(step: Step) -> Iterator[Finding]:
         remark="Compiling only that module works too, as may one of torch's own, such as F.gelu or F.rms_norm.",
         numerics="It changes rounding only.",
         basis="A fused run is taken to move 1.5 times what its largest operator does, and in backward twice."
-        + " Functions such as exp and tanh keep their time." * (not step.is_on_gpu),
+        + " Each reduction adds a pass, and functions such as exp and tanh keep their time." * (not step.is_on_gpu),
         modules=place_of({each: gain * (not _is_sum(each)) for each, gain in gains.items()}),
         op=max(worst, key=lambda each: each.seconds).row.op,
         saves=step.with_overhead(saves),
