@@ -129,8 +129,12 @@ def _by_time(step: Step) -> Iterator[Advice]:
             rest -= seconds
             for piece, share in best.saves.items():
                 left[piece] = left.get(piece, 0.0) * (1 - share)
+    rest = step.seconds
     for finding, seconds in sorted(made, key=lambda each: -each[1]):
         words = f"about {units.seconds(seconds)}, {units.share(seconds, step.seconds)}"
+        if seconds < LEAST_SHARE * step.seconds:
+            words += f", or {units.share(seconds, rest)} of what is then left"
+        rest -= seconds
         yield _advice(finding, words, saves_seconds=seconds)
 
 
