@@ -10,7 +10,6 @@ from torch import nn
 
 from flopwatch.capture import Observer, Options, Scope, Session
 from flopwatch.counting.compiled import CompiledModules
-from flopwatch.counting.data_wait import DataWait
 from flopwatch.counting.experts import ActiveParameters
 from flopwatch.counting.model_parallel import ModelParallel
 from flopwatch.counting.reads import Reads
@@ -22,6 +21,7 @@ from flopwatch.report.report import Report
 from flopwatch.state.batch import FirstBatch
 from flopwatch.state.step import Step
 from flopwatch.timing.clock import clock_of
+from flopwatch.timing.data_wait import DataWait
 from flopwatch.timing.head_start import HeadStart
 from flopwatch.timing.timers import OperatorTimer
 from flopwatch.torch_internals.sharding import is_distributed

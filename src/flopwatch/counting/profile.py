@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 from flopwatch.capture import Options
 from flopwatch.counting.count import Backward, count_step, described, options_for
 from flopwatch.counting.counter import announce_uncounted
-from flopwatch.counting.data_wait import LoaderLeftOut, PassesWithoutWaits
 from flopwatch.errors import InputError
 from flopwatch.files import PathLike
 from flopwatch.hardware import detect, resolve
@@ -22,6 +21,8 @@ from flopwatch.report.records import Attention, Hardware
 from flopwatch.report.report import Report, with_notes
 from flopwatch.state.step import Step
 from flopwatch.state.walker import tensors_of
+from flopwatch.timing.data_wait import LoaderLeftOut
+from flopwatch.timing.passes import Passes
 from flopwatch.torch_internals.dispatch import fake_mode, without_modes
 from flopwatch.weight_free.run import current_weight_free
 
@@ -104,7 +105,7 @@ def profile_with(
             raise InputError(_NOTHING_TO_TIME)
         if options.strict:
             announce_uncounted(counted, strict=True)
-        report = PassesWithoutWaits(step, counted, progress).timed_report(warmup, repeats)
+        report = Passes(step, counted, progress).timed_report(warmup, repeats)
     announce_uncounted(report, options.strict, stacklevel=4)
     return with_hardware(described(report, step), hardware)
 

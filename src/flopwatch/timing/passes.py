@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import torch
 
-from flopwatch.capture import COMPILED_CODE, Inventory, Session
+from flopwatch.capture import COMPILED_CODE, LOADING, Inventory, Session
 from flopwatch.progress import Progress
 from flopwatch.report.records import Place, Timing
 from flopwatch.report.report import Report, with_notes
@@ -19,6 +19,7 @@ from flopwatch.timing import fitting
 from flopwatch.timing.clock import clock_for
 from flopwatch.timing.compile_history import CompileHistory
 from flopwatch.timing.compiled import EagerStep, KernelTimer, KernelTimes, with_kernel_times
+from flopwatch.timing.data_wait import DataWait, LoaderLeftOut, with_mean_wait
 from flopwatch.timing.head_start import HeadStart
 from flopwatch.timing.timers import ModuleTimer, OperatorTimer
 from flopwatch.torch_internals.compile_log import failed_guard_counts
@@ -101,6 +102,7 @@ class Passes:
         self._head_start = HeadStart(self._clock)
         self._notes: list[str] = []
         self._operator_notes: list[str] = []
+        self._waits: list[DataWait] = []
         self._is_compiled = False
 
     def timed_report(self, warmup: int | None, repeats: int | None) -> Report:
@@ -125,14 +127,19 @@ class Passes:
 
         if is_torch_profiler_running():
             self._notes.append("torch.profiler was running, and its overhead is in the times.")
-        return with_notes(report, *self._notes, *self._operator_notes)
+        report = with_notes(report, *self._notes, *self._operator_notes)
+        return with_mean_wait(report, self._waits[-len(steps) :])
 
     def _note_compiled_code(self, runs_compiled: bool) -> None:
         self._is_compiled |= runs_compiled
 
     def _time_step(self) -> float:
+        """The passes that share a step's time out leave the waits for batches out, and so must the whole steps."""
+        self._waits.append(wait := DataWait(self._clock))
         self._prepare()
-        return self._clock.time(self._step)
+        with LOADING.listening(wait.around_loading):
+            seconds = self._clock.time(self._step)
+        return seconds - (wait.seconds or 0.0)
 
     def _place_seconds(self, inventory: Inventory, effort: Effort) -> dict[Place, float]:
         def time_modules() -> dict[Place, float]:
@@ -159,7 +166,7 @@ class Passes:
         """Compiled code hides its modules, their names and their order, so an eager pass comes first."""
         self._progress.update("Following modules")
         self._prepare()
-        with Session(self._step.module, self._step.options, [eager := EagerStep()]) as session:
+        with Session(self._step.module, self._step.options, [eager := EagerStep(), LoaderLeftOut()]) as session:
             self._step()
         operations = eager.operations()
 

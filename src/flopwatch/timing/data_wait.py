@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from flopwatch.capture import LOADING, Observer
-from flopwatch.progress import Progress
 from flopwatch.report.report import Report, with_notes
-from flopwatch.state.step import Step
 from flopwatch.timing.clock import Clock, Mark
-from flopwatch.timing.passes import Passes
 
 _LEFT_OUT = "The step calls a data loader. That time is the data wait, and the loader's own work is in no row."
 _AHEAD = "The loader's workers load ahead while flopwatch counts, so a long loop may wait more than this."
@@ -50,28 +47,12 @@ class LoaderLeftOut(Observer):
         return proceed()
 
 
-class PassesWithoutWaits(Passes):
-    """The passes that share a step's time out leave the waits out, and so must the whole steps."""
-
-    def __init__(self, step: Step, counted: Report, progress: Progress) -> None:
-        super().__init__(step, counted, progress)
-        self._waits: list[DataWait] = []
-
-    def timed_report(self, warmup: int | None, repeats: int | None) -> Report:
-        report = super().timed_report(warmup, repeats)
-        assert report.timing is not None
-        timed = self._waits[-len(report.timing.repeats) :]
-        if all(wait.seconds is None for wait in timed):
-            return report
-        # Workers deliver in bursts, which a median would miss.
-        mean = statistics.fmean(wait.seconds or 0.0 for wait in timed)
-        return _with_wait(report, mean, any(wait.has_workers for wait in timed))
-
-    def _time_step(self) -> float:
-        self._waits.append(wait := DataWait(self._clock))
-        with LOADING.listening(wait.around_loading):
-            seconds = super()._time_step()
-        return seconds - (wait.seconds or 0.0)
+def with_mean_wait(report: Report, steps: Sequence[DataWait]) -> Report:
+    if all(wait.seconds is None for wait in steps):
+        return report
+    # Workers deliver in bursts, which a median would miss.
+    mean = statistics.fmean(wait.seconds or 0.0 for wait in steps)
+    return _with_wait(report, mean, any(wait.has_workers for wait in steps))
 
 
 def _with_wait(report: Report, seconds: float | None, has_workers: bool) -> Report:
