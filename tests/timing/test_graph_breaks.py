@@ -1,6 +1,7 @@
 """Graph breaks and recompilations are dynamo's, so the quick eager backend shows them."""
 
 import inspect
+from collections import deque
 
 import pytest
 import torch
@@ -110,6 +111,17 @@ def test_those_of_another_model_are_left_out():
     assert (report.compilation.graph_breaks, report.compilation.recompilations) == ((), ())
     assert "No graph breaks and no recompilations" in str(report)
     assert profile(Scale()).compilation is None
+
+
+def test_a_note_says_which_breaks_cannot_be_known(monkeypatch):
+    whole = notes(profile(torch.compile(Scale(), backend="eager")))
+    monkeypatch.setattr(torch._dynamo.utils, "_compilation_metrics", deque(maxlen=2))
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.8.0"))
+    limited = notes(profile(torch.compile(Branch(4, 4), backend="eager")))  # It compiles in two parts.
+    monkeypatch.undo()
+
+    assert "only its last 2 compilations" in limited and "only its last" not in whole
+    assert "keeps no record" in limited and ("keeps no record" in whole) == (torch.__version__ < "2.9")
 
 
 def test_run_follows_recompilations_to_the_script_s_end(run):

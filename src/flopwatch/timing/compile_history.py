@@ -7,11 +7,20 @@ from dataclasses import replace
 from types import CodeType
 
 from flopwatch.report.compilation import Compilation
-from flopwatch.report.report import Report
+from flopwatch.report.report import Report, with_notes
 from flopwatch.torch_internals import compile_log
 
 Functions = Mapping[CodeType, tuple[str, ...]]
 """The Python functions that a step ran, each with the modules that it ran in."""
+
+_NO_RECORD = (
+    "Before 2.9, torch keeps no record of a graph break for which it leaves a whole function eager, as in a loop. "
+    "Those are not listed; TORCH_LOGS=graph_breaks shows them."
+)
+_FORGOTTEN = (
+    "The compiler remembers only its last {:,} compilations. An earlier graph break for which it left a whole function "
+    "eager is not listed, and earlier recompilations have no time."
+)
 
 
 class CompileHistory:
@@ -39,7 +48,15 @@ class CompileHistory:
             return report
         again.sort(key=lambda each: -each.count)
         compilation = report.compilation or Compilation()
-        return replace(report, compilation=replace(compilation, graph_breaks=(*breaks,), recompilations=(*again,)))
+        compilation = replace(compilation, graph_breaks=(*breaks,), recompilations=(*again,))
+        return with_notes(replace(report, compilation=compilation), *_limits())
+
+
+def _limits() -> list[str]:
+    notes = [] if compile_log.records_functions_given_up() else [_NO_RECORD]
+    if (kept := compile_log.remembered_compilations()) is not None:
+        notes.append(_FORGOTTEN.format(kept))
+    return notes
 
 
 def _modules_at(functions: Functions, file: str, line: int) -> tuple[str, ...]:

@@ -42,6 +42,16 @@ def graph_breaks() -> list[GraphBreak]:
     ]
 
 
+def records_functions_given_up() -> bool:
+    return torch.__version__ >= "2.9"
+
+
+def remembered_compilations() -> int | None:
+    """How many the compiler keeps in full, once it may have dropped older ones. None until then."""
+    kept = _kept("_compilation_metrics", ())
+    return len(kept) if len(kept) == getattr(kept, "maxlen", None) else None
+
+
 def _breaks_met() -> Iterator[tuple[str, int, str, str]]:
     """The file, the line, the reason, and the function that was given up, if one was."""
     for each in _kept("graph_break_reasons", []):
