@@ -1,6 +1,7 @@
 """The wait for batches in `flopwatch run`, `profile` and `Profiler`, with real DataLoaders on a simulated clock."""
 
 import gc
+import sys
 
 import pytest
 import torch
@@ -126,6 +127,30 @@ def test_a_function_that_runs_a_model_for_its_batch_is_no_wait(run, simulated_ti
     _, report = run(START, code)
 
     assert (report.data_wait, report.seconds) == (None, STEP + 1 + 3 + 20)
+
+
+def test_a_batch_function_can_still_be_sent_to_another_process(run, simulated_time, tmp_path):
+    (tmp_path / "shards_of_a_test.py").write_text(
+        "from tests.timing.simulated import wait\ndef load_batch():\n    wait(500)\n"
+    )
+    code = """
+    import functools, pickle
+    from shards_of_a_test import load_batch
+    def read_batch(number):
+        return number
+    held = functools.partial(read_batch, 7)
+    for _ in range(5):
+        load_batch()
+        model(torch.ones(2, 4)).sum().backward()
+        optimizer.step()
+        assert pickle.loads(pickle.dumps(load_batch)) is load_batch
+        assert pickle.loads(pickle.dumps(held))() == 7
+    """
+
+    status, report = run(START, code)
+
+    assert (status, report.data_wait) == (0, 500)
+    assert not hasattr(sys.modules.pop("shards_of_a_test").load_batch, "__wrapped__")
 
 
 @pytest.mark.parametrize("loader", ["DataLoader", "function", "unknown"])
