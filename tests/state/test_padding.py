@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import flopwatch as fw
+from flopwatch.state.padding import padding_of, totals
 
 IDS = torch.ones(2, 5, dtype=torch.long)
 KEPT = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0]])
@@ -87,3 +88,13 @@ def test_a_mask_that_the_model_makes_from_its_ids():
 
 def test_a_mask_without_values_gives_no_figure():
     assert fw.count(Model(), (IDS.to("meta"), KEPT.to("meta")), weight_free=True).padding is None
+
+
+def test_a_vocabulary_among_the_arguments_is_not_searched():
+    class Vocabulary(dict):
+        def items(self):
+            raise AssertionError("The Monitor would do this in every step.")
+
+    padding = padding_of(Model(), (IDS, KEPT), {"vocabulary": Vocabulary.fromkeys(range(1000))})
+
+    assert totals(padding) == (10, 3)

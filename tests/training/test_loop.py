@@ -58,6 +58,19 @@ def test_a_loader_between_steps_with_an_evaluation_left_out(device):
     assert (job.data_wait, job.padding, job.loop_tokens_per_second) == (6, 0.25, 2)
 
 
+def test_a_batch_that_is_fetched_without_gradients_in_every_step_is_no_evaluation(device):
+    model, batches = Timed(device), iter(DataLoader(Slow(device), batch_size=2))
+    monitor = fw.Monitor(model, PEAK)
+
+    for _ in range(5):
+        with torch.no_grad():
+            batch = next(batches)
+        with monitor.step():
+            model(**batch)["loss"].backward()
+
+    assert (monitor.running.data_wait, monitor.last.loop_seconds) == (6, 8)
+
+
 def test_a_loader_inside_the_step_and_a_device_that_is_behind(device):
     model, batches = Timed(device), iter(DataLoader(Slow(device), batch_size=2))
     monitor, batch = fw.Monitor(model, PEAK), next(batches)

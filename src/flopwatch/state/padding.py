@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -26,6 +26,8 @@ _MARKS_PADDING = {
 """By a mask's name: whether it is the padding that is not zero. A memory's mask repeats the source's."""
 _DEEPEST = 3
 _LONGEST_TUPLE = 16
+_LARGEST_MAPPING = 64
+"""A larger one is a vocabulary or a cache, which the Monitor would go through in every step."""
 
 
 class MaskCount(NamedTuple):
@@ -40,7 +42,7 @@ Padding = tuple[MaskCount, ...]
 
 def padding_of(function: Any, args: Args, kwargs: Kwargs, to_host: bool = False) -> Padding:
     """No session sees this. With `to_host`, read the result only once the device has done all that it has by now."""
-    masks = [(mask, _MARKS_PADDING[name]) for name, mask in _masks_in(_named(function, args, kwargs), _DEEPEST)]
+    masks = _masks_in(_named(function, args, kwargs), _DEEPEST)
     if not masks or in_function_transform() or torch.jit.is_tracing():  # type: ignore[attr-defined]
         return ()
     with without_modes():
@@ -76,8 +78,7 @@ def _named(function: Any, args: Args, kwargs: Kwargs) -> list[tuple[Any, Any]]:
     if len(args) < 2:  # A mask is never first.
         return [*(("", arg) for arg in args), *kwargs.items()]
     if isinstance(function, nn.Module):
-        function = inspect.getattr_static(type(unwrapped(function)), "forward", None)
-        names = _parameters_of(function)[1:] if inspect.isfunction(function) else ()
+        names = _parameters_of_forward(type(unwrapped(function)))
     elif inspect.ismethod(function) and inspect.isfunction(function.__func__):
         names = _parameters_of(function.__func__)[1:]
     else:
@@ -85,24 +86,34 @@ def _named(function: Any, args: Args, kwargs: Kwargs) -> list[tuple[Any, Any]]:
     return [*zip((*names, *[""] * len(args)), args, strict=False), *kwargs.items()]
 
 
+def _parameters_of_forward(kind: type[nn.Module]) -> tuple[str, ...]:
+    for each in kind.__mro__:
+        if (forward := vars(each).get("forward")) is not None:
+            return _parameters_of(forward)[1:] if inspect.isfunction(forward) else ()
+    return ()
+
+
 def _parameters_of(function: Any) -> tuple[str, ...]:
-    code = getattr(inspect.unwrap(function), "__code__", None)
+    code = getattr(inspect.unwrap(function) if hasattr(function, "__wrapped__") else function, "__code__", None)
     return () if code is None else code.co_varnames[: code.co_argcount]
 
 
-def _masks_in(named: list[tuple[Any, Any]], depth: int) -> Iterator[tuple[str, Tensor]]:
+def _masks_in(named: list[tuple[Any, Any]], depth: int) -> list[tuple[Tensor, bool]]:
+    """Each with whether it marks the padding."""
+    masks = []
     for name, value in named:
         if isinstance(value, Tensor):
-            if name in _MARKS_PADDING and _is_readable(value) and any(_covers(value, other) for _, other in named):
-                yield name, value
-        elif depth and (parts := _parts_of(value)):
-            yield from _masks_in(parts, depth - 1)
+            if name in _MARKS_PADDING and _is_readable(value) and _covers_one(value, named):
+                masks.append((value, _MARKS_PADDING[name]))
+        elif value is not None and depth and (parts := _parts_of(value)):
+            masks += _masks_in(parts, depth - 1)
+    return masks
 
 
 def _parts_of(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, Mapping):
         with suppress(NotImplementedError):
-            return list(value.items())
+            return list(value.items()) if len(value) <= _LARGEST_MAPPING else []
     if isinstance(value, tuple | list) and len(value) <= _LONGEST_TUPLE:
         return list(zip(getattr(value, "_fields", range(len(value))), value, strict=False))
     if dataclasses.is_dataclass(type(value)):
@@ -116,8 +127,11 @@ def _is_readable(mask: Tensor) -> bool:
     return mask.ndim == 2 and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def _covers(mask: Tensor, other: Any) -> bool:
+def _covers_one(mask: Tensor, named: list[tuple[Any, Any]]) -> bool:
     """It has one entry for each token of an input. A square of pairs has not, nor a mask over a cache as well."""
-    if other is mask or not isinstance(other, Tensor) or other.is_nested:
-        return False
-    return other.shape[:2] == mask.shape or other.shape[:2] == mask.shape[::-1]
+    rows, columns = mask.shape
+    for _, other in named:
+        is_input = other is not mask and isinstance(other, Tensor) and not other.is_nested
+        if is_input and tuple(other.shape)[:2] in ((rows, columns), (columns, rows)):
+            return True
+    return False

@@ -45,7 +45,7 @@ class Turn(NamedTuple):
     gap_start: Mark | None
     """None where no step came before."""
     waits: list[Waits] | None
-    """In the gap and in the step. None until a loader has been seen."""
+    """In the gap and in the step. None until a step has had a loader."""
 
 
 class Loop:
@@ -60,6 +60,8 @@ class Loop:
         """The latest last."""
         self._kept: list[Waits] = []
         self._has_loader = False
+        self._only_modes: Modes | None = None
+        """Those of all the waits of the gap before, if it had any and they were alike."""
 
     def begin_step(self, clock: Clock) -> None:
         if self._listening is None:
@@ -68,17 +70,23 @@ class Loop:
         if clock is not self._clock and _source_of(clock) != _source_of(self._clock):
             self.forget_gap()
         self._clock, self._kept = clock, []
+        before, self._only_modes = self._only_modes, next(iter(self._waits)) if len(self._waits) == 1 else None
         if self._waits:
             has_gradients, trains = self._modes()
+            # Where step after step has no other loader, one without gradients is the training's own.
+            needs_gradients = has_gradients and (before is None or before != self._only_modes)
             for (had_gradients, trained), waits in self._waits.items():
-                if had_gradients >= has_gradients and trained >= trains:
+                if had_gradients >= needs_gradients and trained >= trains:
                     self._kept.append(waits)
                 else:  # An evaluation's loader. The gap is taken to start after it.
                     self._gap_start = waits.last_end
             self._waits = {}
 
     def end_step(self, end: Mark) -> Turn:
-        turn = Turn(self._gap_start, [*self._kept, *self._waits.values()] if self._has_loader else None)
+        waits = [*self._kept, *self._waits.values()]
+        if waits:
+            self._has_loader = True
+        turn = Turn(self._gap_start, waits if self._has_loader else None)
         self._gap_start, self._waits = end, {}
         return turn
 
@@ -100,7 +108,6 @@ class Loop:
         try:
             return proceed()
         finally:
-            self._has_loader = True
             waits = self._waits[modes] = self._waits.pop(modes) if modes in self._waits else Waits(self._clock)
             waits.add(start, self._clock.mark())
 

@@ -32,7 +32,7 @@ from flopwatch.training.figures import (
     gather_job,
     table_of,
 )
-from flopwatch.training.loop import Loop, Turn
+from flopwatch.training.loop import Loop, Turn, Waits
 from flopwatch.training.notes import Notes
 from flopwatch.training.step_counter import StepCounter
 
@@ -54,7 +54,8 @@ class _Pending(NamedTuple):
     def beside(self) -> Beside:
         gap_start, waits = self.turn
         between = None if gap_start is None else self.clock.between(gap_start, self.start)
-        return Beside(between, None if waits is None else sum(each.seconds() for each in waits), *totals(self.padding))
+        wait = None if waits is None else sum(map(Waits.seconds, waits))
+        return Beside(between, wait, *totals(self.padding)) if self.padding else Beside(between, wait)
 
 
 class Monitor(Printable):
