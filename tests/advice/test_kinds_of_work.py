@@ -88,7 +88,7 @@ def test_convolutions_in_tf32(precision, found):
     [
         ({"vocabulary": 50_257}, "head", "Pad the size 50,257 to 50,304"),
         ({"hidden": 2730}, "blocks.0-1", "Pad the size 2,730 to 2,752"),
-        ({"width": 1020, "heads": 3, "hidden": 4090}, "blocks.0-1", "Pad the size 1,020 to 1,024"),
+        ({"width": 1020, "heads": 3, "hidden": 4090}, "blocks.0-1", "Pad the size 4,090 to 4,096"),
     ],
 )
 def test_an_odd_size(sizes, module, title):
@@ -273,8 +273,8 @@ def test_torchs_own_activation_and_norm_are_no_chain():
         (torch.optim.Adam, "torch.optim.Adam("),
         (partial(torch.optim.SGD, lr=0.1), "torch.optim.SGD("),
         (partial(torch.optim.SGD, lr=0.1, momentum=0.9), "torch.optim.SGD("),
-        (torch.optim.RMSprop, "optimizer.step = torch.compile("),
-        (torch.optim.NAdam, "optimizer.step = torch.compile("),
+        (torch.optim.RMSprop, "step = torch.compile("),
+        (torch.optim.NAdam, "step = torch.compile("),
     ],
 )
 def test_an_optimizer_that_loops(optimizer, change):
@@ -367,3 +367,43 @@ def test_half_a_batch_of_padding_gains_nearly_half_of_the_step(spell):
 
 def test_a_mask_that_hides_next_to_nothing():
     assert fw.advise(padded((torch.arange(1024) < 1020).expand(32, -1))) == []
+
+
+def test_a_long_update_of_all_weights_at_once_is_named_beside_the_advice():
+    remark = "fused=True makes them one"
+
+    assert remark in " ".join(str(large(batch=1, seq=16, optimizer="adamw", vocabulary=10**6)).split())
+    assert remark not in " ".join(str(large(batch=1, seq=16, vocabulary=10**6)).split())
+
+
+def test_sparse_gradients_are_not_sent_to_a_fused_update():
+    def advice(sparse):
+        model = nn.Sequential(nn.Embedding(1000, 8, sparse=sparse), nn.Linear(8, 8), nn.Linear(8, 8))
+        return of_kind(fw.count(model, ids(), optimizer="sgd", hardware=GPU), "optimizer-loop")
+
+    assert advice(sparse=False) and not advice(sparse=True)
+
+
+def test_the_precision_names_only_the_products_that_run_at_the_peak_it_gives():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Conv1d(512, 512, 1), nn.Linear(1024, 4096))
+
+    report = fw.count(model, torch.empty(64, 512, 1024, device="meta"), weight_free=True, hardware=GPU)
+
+    [advice] = of_kind(report, "matmul-precision")
+    assert advice.evidence.startswith(f"{2 * 64 * 512 * 1024 * 4096 / 1e9:.0f} GFLOPs of products run in float32")
+    assert advice.module == ""
+
+
+def test_attention_of_several_sizes_is_one_entry_for_all_its_layers():
+    with torch.device("meta"):
+        model = nn.Sequential(*(models.Attention(1024, heads, models.by_matmul) for heads in (16, 8, 4))).bfloat16()
+        x = torch.empty(16, 1024, 1024, dtype=torch.bfloat16)
+
+    report = fw.count(model, x, weight_free=True, hardware=GPU)
+
+    assert [each.module for each in of_kind(report, "unfused-attention")] == ["0-2"]
+
+
+def test_one_kernel_is_not_bound_by_launches():
+    assert fw.advise(fw.count(nn.Linear(3, 5), torch.ones(2, 3)), GPU) == []

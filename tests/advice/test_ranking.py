@@ -241,3 +241,13 @@ def test_a_fault_in_the_advice_is_said_and_leaves_the_report(slow, monkeypatch):
 
     assert "No advice could be worked out, which is a fault in flopwatch: ZeroDivisionError" in printed
     assert "blocks" in printed
+
+
+def test_a_slow_loader_hides_no_mistake_of_the_model():
+    report = fw.count(Model(**MISTAKES), ids(8, 128), optimizer="adamw")
+    waiting = replace(report, timing=Timing(method="", data_wait=0.01, between_steps=0.01))
+
+    kinds = [each.kind for each in fw.advise(waiting, GPU)]
+
+    assert kinds[0] == "data-wait"
+    assert set(kinds[1:]) == {each.kind for each in fw.advise(report, GPU)} != set()

@@ -351,6 +351,14 @@ def test_the_devices_time_is_saved(tmp_path):
     assert fw.load(tmp_path / "r.json") == report
 
 
+def test_the_order_of_a_files_keys_does_not_matter(tmp_path):
+    document = json.loads(SAMPLE.read_text())
+    document["device_time"]["idle_by_cause"] = {"allocating": 1e-5, "launching": 8e-5}
+    (tmp_path / "r.json").write_text(json.dumps(document))
+
+    assert list(fw.load(tmp_path / "r.json").device_time.idle_by_cause) == ["launching", "allocating"]
+
+
 def test_a_saved_sample_loads():
     """It is of `overlapping`, and is never written again."""
     report = fw.load(SAMPLE)

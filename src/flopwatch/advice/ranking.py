@@ -15,7 +15,7 @@ from flopwatch.advice.kinds.host import host_syncs, launch_bound
 from flopwatch.advice.kinds.memory import activation_memory, logits_memory
 from flopwatch.advice.kinds.optimizer import optimizer_loop
 from flopwatch.advice.kinds.precision import matmul_precision
-from flopwatch.advice.step import Step
+from flopwatch.advice.step import WAITING, Step
 from flopwatch.errors import InputError
 from flopwatch.files import PathLike
 from flopwatch.hardware.lookup import resolve
@@ -26,7 +26,7 @@ from flopwatch.report.records import Hardware, Memory
 from flopwatch.report.report import Report
 
 LEAST_SHARE = 0.02
-"""Of the step as the earlier advice leaves it. A change must also gain half as much of the step as it is."""
+"""Of the step as the earlier advice leaves it. A change must also gain half as much of its work as it is."""
 _LEAST_SHARE_OF_A_PEAK_THAT_FITS = 1 / 3
 """Memory is bought with time. Where a step fits, only a large saving is worth a word."""
 _LEAST_SHARE_OF_A_SMALL_PEAK = 1 / 2
@@ -115,6 +115,7 @@ def _by_time(step: Step) -> Iterator[Advice]:
     """Each gain is taken from what the larger ones have left."""
     found = [finding for kind in _FOR_TIME for finding in kind(step)] if step.seconds else []
     left, rest = dict(step.pieces), step.seconds
+    working = step.seconds - step.pieces.get(WAITING, 0.0)  # A slow loader hides nothing that is wrong with the model.
     made: list[tuple[Finding, float]] = []
 
     def gain(finding: Finding, pieces: dict[object, float] = left) -> float:
@@ -124,7 +125,7 @@ def _by_time(step: Step) -> Iterator[Advice]:
         best = max(ready, key=gain)
         found.remove(best)
         seconds = min(gain(best), rest)
-        if seconds >= LEAST_SHARE * rest > 0 and gain(best, step.pieces) >= LEAST_SHARE / 2 * step.seconds:
+        if seconds >= LEAST_SHARE * rest > 0 and gain(best, step.pieces) >= LEAST_SHARE / 2 * working:
             made.append((best, seconds))
             rest -= seconds
             for piece, share in best.saves.items():

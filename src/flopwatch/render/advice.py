@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from flopwatch.advice.kinds.optimizer import on_lists
 from flopwatch.advice.ranking import LEAST_SHARE, Advice, advice_for
 from flopwatch.advice.step import Step
 from flopwatch.render import summary, units
@@ -41,8 +42,9 @@ def advised(report: Report) -> Advised | None:
     left = step.seconds - sum(each.saves_seconds for each in advice)
     if not step.is_measured and left < (host := _launches_left(step, advice)):
         gap = f" Below the {units.seconds(host)} that its launches take, it needs CUDA graphs too.{gap}"
+    gap = f" {on_lists(step)}".rstrip() + gap
     if not advice:
-        return Advised([], f"No known change would gain {LEAST_SHARE:.0%} of {against}.{gap}")
+        return Advised([], f"No kind of advice would gain {LEAST_SHARE:.0%} of {against}.{gap}")
     return Advised(advice, f"Gains are estimates, and each adds to those above it. Shares are of {against}.{gap}")
 
 

@@ -170,6 +170,10 @@ class DeviceTime(TimeSplit):
     """The longest first."""
     streams: tuple[Stream, ...] = field(default=(), repr=False)
 
+    def __post_init__(self) -> None:
+        by_length = sorted(self.idle_by_cause.items(), key=lambda item: -item[1])  # A tool may reorder a file's keys.
+        object.__setattr__(self, "idle_by_cause", dict(by_length))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Collective:

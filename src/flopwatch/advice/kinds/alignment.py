@@ -43,18 +43,19 @@ def _padded(step: Step, model: KernelModel, widths: set[int], work: list[Work], 
         row = each.row._replace(dtype=dtype or each.row.dtype)
         aligned = model.seconds(row)
         saves[each] = 1 - aligned / (step.modelled(each, row) or 1.0) if dtype else step.share_saved(each, aligned)
-    width, *others = sorted(widths, key=lambda width: (width < _LEAST_WIDTH, width))
+    width, *others = sorted(widths, reverse=True)
     also = f" The same goes for {', '.join(f'{other:,}' for other in others)}." if others else ""
     unit = 64 if width >= 16 * 64 else 8
     padded = -(-width // unit) * unit
     heaviest = max(work, key=lambda each: each.seconds)
+    _, rows, depth, columns = heaviest.product or (0, 0, 0, 0)
     is_length = all(each.product is not None and each.product.batch > 1 for each in work)
     return Finding(
         kind="unaligned-shape",
         title=f"Pad the size {width:,} to {padded:,}",
         evidence=(
             f"{width:,} is no multiple of 8, which keeps products from the fastest 16-bit kernels. Those that have it, "
-            f"such as {heaviest.row.inputs}, take {time_of(step, work)}.{also}"
+            f"such as {rows}x{depth} by {depth}x{columns}, take {time_of(step, work)}.{also}"
         ),
         change=f"F.pad(x, (0, 0, 0, {padded - width}))" if is_length else f"size = -(-size // {unit}) * {unit}",
         remark=(

@@ -45,7 +45,7 @@ def unfused_attention(step: Step) -> Iterator[Finding]:
         # A CPU has no fused kernel with dropout, and runs scaled_dot_product_attention as plain products then.
         needs_no_change = not step.is_on_gpu or (step.has_a_cpus_kernels and heaviest.softmax.row.op == _FELL_BACK)
         if not (needs_no_change and any(_DROPOUT.search(each.row.op) for each in work)):
-            yield _fused(step, heaviest, work)
+            yield _fused(step, found, work)
 
 
 def _found(step: Step) -> Iterator[_Scores]:
@@ -103,12 +103,13 @@ def _handles(work: Work, scores: Product) -> bool:
     return not work.row.macs and any(each.shape[-1] in sides or sides.issuperset(each.shape[-3:-1]) for each in squares)
 
 
-def _fused(step: Step, scores: _Scores, work: list[Work]) -> Finding:
+def _fused(step: Step, found: list[_Scores], work: list[Work]) -> Finding:
+    scores = max(found, key=lambda each: each.softmax.seconds)
     shape, fell_back = scores.shape, scores.softmax.row.op == _FELL_BACK
     moved = units.size(sum(each.row.bytes for each in work))
     evidence = (
-        f"{shape.batch:,} x {shape.rows:,} x {shape.columns:,} scores are written to memory and read back. The "
-        f"{sum(each.row.calls for each in work):,} calls on them move {moved}, and take {time_of(step, work)}."
+        f"Scores such as {shape.batch:,} x {shape.rows:,} x {shape.columns:,} are written to memory and read back. "
+        f"The {sum(each.row.calls for each in work):,} calls on them move {moved}, and take {time_of(step, work)}."
     )
     if fell_back and step.has_a_cpus_kernels:
         evidence += " That is how a CPU runs it, and a GPU may do better by itself."
@@ -128,7 +129,8 @@ def _fused(step: Step, scores: _Scores, work: list[Work]) -> Finding:
             "scaled_dot_product_attention ran as plain products. Inside this block a GPU runs the fused kernel, or "
             "says why it cannot. A CPU has none with dropout."
             if fell_back
-            else 'For a causal mask, pass is_causal=True. In Transformers, set attn_implementation="sdpa"; in '
+            else "The mask is bool, and True lets a query see a key; for a causal one, pass is_causal=True instead. "
+            'Pass your scale= and dropout_p= too. In Transformers, set attn_implementation="sdpa"; in '
             "nn.MultiheadAttention, need_weights=False. For a bias or a cap on the scores, there is flex_attention."
         ),
         numerics="It changes rounding only.",
@@ -136,9 +138,9 @@ def _fused(step: Step, scores: _Scores, work: list[Work]) -> Finding:
             "The products keep their time, and the rest of the work on the scores goes."
             if step.model is None or not step.is_on_gpu
             else f"A fused kernel is taken to run the products at {rates().attention_share:.0%} of the peak, and the "
-            "rest of the work on the scores goes. A causal mask would save more."
+            "rest of the work on the scores goes. If the mask is causal, it saves more."
         ),
-        modules=modules_at(scores.pattern, [scores.softmax]),
+        modules=modules_at(scores.pattern, [each.softmax for each in found]),
         op=scores.softmax.row.op,
         saves=step.with_overhead({each: _share_saved(step, each) for each in work}),
     )

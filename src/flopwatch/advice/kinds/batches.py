@@ -50,14 +50,17 @@ def padding(step: Step) -> Iterator[Finding]:
             saves[each] = 1 - step.modelled(each, fewer) / (step.modelled(each) or 1.0) if each.seconds else 0.0
     yield Finding(
         kind="padding",
-        title="Pack the samples, or batch them by length",
+        title="Batch the samples by length, or pack them",
         evidence=(
             f"The mask hides {run.padding_tokens:,} of the batch's {run.masked_positions:,} positions, "
             f"{units.share(share, 1)}, and they cost as much as the others."
         ),
-        change="collate_fn=transformers.DataCollatorWithFlattening()",
-        remark='Or put samples of like length in a batch, and pad only to its longest: padding="longest".',
-        numerics="Packing needs attention that keeps samples apart, and sorting changes their order.",
+        change="DataLoader(dataset, batch_sampler=lengths.argsort().split(size), ...)",
+        remark=(
+            "Shuffle those batches, and pad each only to its own longest sample. Or pack the samples into one row, as "
+            "Transformers' DataCollatorWithFlattening does."
+        ),
+        numerics="Sorting changes the samples' order, and packing needs attention that keeps them apart.",
         basis="Forward and backward are taken to shrink with the tokens. This is one batch, and others may differ.",
         saves=saves,
     )

@@ -13,6 +13,7 @@ from flopwatch.report.records import NUMPY_READ, TOLIST_READ
 
 _GAP_IN_A_GRAPH = 1e-6
 """Seconds between two kernels of a replayed graph."""
+_FEWEST_KERNELS = 8
 _READS_AT_THE_END = 4
 """A step may end by reading its loss and a few more figures."""
 _FOR_FIGURES = (
@@ -26,7 +27,8 @@ _FOR_CONDITIONS = (
 )
 _FOR_SIZES = (
     "x = torch.where(mask, x, 0)",
-    "The size of x[mask], nonzero() or unique() depends on values, so the host has to wait for it.",
+    "The size of x[mask], nonzero() or unique() depends on values, so the host has to wait for it. A mask keeps the "
+    "work on what it hides, so send tokens to experts with a sort and a grouped product.",
 )
 
 
@@ -37,10 +39,13 @@ def launch_bound(step: Step) -> Iterator[Finding]:
         return
     launches = sum(each.calls for each in device.kernels) if device else sum(each.row.calls for each in kernels)
     busy = device.compute if device else sum(each.seconds for each in kernels)
-    if not launches or idle <= launches * _GAP_IN_A_GRAPH:
+    if launches < _FEWEST_KERNELS or idle <= launches * _GAP_IN_A_GRAPH:
         return
-    reads = {each: 1.0 for each in step.work if each.reads_a_value and each.row.module}
-    split = f" Reading values, as {name_of(place_of(reads))} does, splits the graph." if reads else ""
+    reads = {each: 1.0 for each in step.work if each.reads_a_value}
+    is_split = bool(reads) and not _only_at_the_end(step)
+    if is_split and not step.is_measured and any(_named(each)[1] is _FOR_SIZES for each in reads):
+        return  # Its shapes follow from values, and no graph can replay that.
+    split = f" Reading values, as {name_of(place_of(reads))} does, splits the graph." if is_split else ""
     each_launch = f"A launch is taken to cost the host {units.seconds(rates().launch_seconds)}. "
     yield Finding(
         kind="launch-bound",

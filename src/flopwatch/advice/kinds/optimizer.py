@@ -15,6 +15,8 @@ _SUMS = ("aten::add", "aten::add_", "aten::sub", "aten::sub_", "aten::lerp_", "a
 _ROOTS = ("aten::sqrt", "aten::sqrt_", "aten::rsqrt", "aten::rsqrt_")
 _IN_SGD = {"aten::add", "aten::add_", "aten::sub", "aten::sub_", "aten::mul", "aten::mul_", "aten::clone"}
 _FEWEST_WEIGHTS = 2
+_FEWEST_PASSES = 3
+_LONG_SHARE = 0.05
 
 
 class _Rule(NamedTuple):
@@ -30,6 +32,8 @@ def optimizer_loop(step: Step) -> Iterator[Finding]:
     rule = _rule_of(single)
     if rule.weights < _FEWEST_WEIGHTS or any(each.row.macs for each in updates):
         return
+    if any(tensor.is_sparse for each in single for tensor in each.tensors):  # No fused update takes such gradients.
+        return
 
     moved = sum(each.row.bytes for each in single)
     saves: dict[Hashable, float] = dict.fromkeys(single, max(1 - rule.fused_bytes / moved, 0.0))
@@ -41,23 +45,34 @@ def optimizer_loop(step: Step) -> Iterator[Finding]:
     remark = "Adam, AdamW and SGD take fused=True. Most others take foreach=True, which saves only the launches."
     if is_by_hand:
         remark = "Or call torch's own _foreach_ functions on the lists of weights, which saves only the launches."
-    elif step.has_a_cpus_kernels:
-        remark += " This step was counted as a CPU runs it; on a GPU, foreach is torch's default."
-    compiled = "update = torch.compile(update)" if is_by_hand else "optimizer.step = torch.compile(optimizer.step)"
+    elif rule.name == "Adam":
+        remark = f"Keep AdamW if that is what you have. {remark}"
+    doubt = " That is how a CPU ran it. On a GPU, torch takes all weights at once unless told not to, and gains less."
+    compiled = "update = torch.compile(update)" if is_by_hand else "step = torch.compile(optimizer.step)"
     yield Finding(
         kind="optimizer-loop",
         title="Fuse the optimizer's update",
         evidence=(
             f"It goes through the weights one at a time, in {sum(each.row.calls for each in single):,} calls that move "
             f"{units.size(moved)}, and takes {time_in(step, seconds)}."
+            f"{doubt * (step.has_a_cpus_kernels and not is_by_hand)}"
         ),
         change=f"torch.optim.{rule.name}(model.parameters(), ..., fused=True)" if rule.name else compiled,
         remark=remark,
         numerics="It changes rounding only.",
         basis=f"A fused update moves {units.size(rule.fused_bytes)}: each weight, gradient and state once each way.",
-        op=max(single, key=lambda each: each.seconds).row.op,
+        op=max(single, key=lambda each: each.row.bytes).row.op,
         saves=saves,
     )
+
+
+def on_lists(step: Step) -> str:
+    """An update of all weights at once is no loop, and what torch does by default. It is worth a word if it is long."""
+    passes = [each for each in step.work if each.is_update and each.row.op.startswith("aten::_foreach_")]
+    seconds = sum(each.seconds for each in passes)
+    if len({each.row.op for each in passes}) < _FEWEST_PASSES or seconds <= _LONG_SHARE * step.seconds:
+        return ""
+    return f"The optimizer's passes over all weights take {time_in(step, seconds)}; fused=True makes them one."
 
 
 def _rule_of(single: list[Work]) -> _Rule:

@@ -40,19 +40,22 @@ def matmul_precision(step: Step) -> Iterator[Finding]:
         switch = 'torch.set_float32_matmul_precision("high")'
         remarks.append(f"To keep float32 tensors, {switch} gives {units.flop_rate(peaks['tf32'])} in TF32.")
     how = "float32 with TF32 off" if is_tf32_off else "TF32" if now == "tf32" and "tf32" in peaks else "float32"
+    is_everywhere = all(each.row.dtype == "float32" for each in step.work if each.row.macs)
+    alike = [each for each in wide if row_peak_name(each.row, step.report.run) == now]
+    others = f" Other float32 products take {time_of(step, set(wide) - set(alike))}." * (alike != wide)
     yield Finding(
         kind="matmul-precision",
         title=f"Multiply in {narrow}",
         evidence=(
-            f"{units.flops(sum(2 * each.row.macs for each in wide))} of products run in {how}, and take "
-            f"{time_of(step, wide)}. The peak is {units.flop_rate(slow)} for that, and "
-            f"{units.flop_rate(peaks[narrow])} for {narrow}."
+            f"{units.flops(sum(2 * each.row.macs for each in alike))} of products run in {how}, and take "
+            f"{time_of(step, alike)}. The peak is {units.flop_rate(slow)} for that, and "
+            f"{units.flop_rate(peaks[narrow])} for {narrow}.{others}"
         ),
         change=f'with torch.autocast("{device}", torch.{narrow}):' if step.trains else f"model.to(torch.{narrow})",
         remark=" ".join(remarks),
         numerics=f"It changes results: {narrow} keeps {8 if narrow == 'bfloat16' else 11} bits of a number, not 24.",
         basis=f"Each product is priced again at the {narrow} peak. The other operators would gain too.",
-        modules=place_of({each: each.seconds * share for each, share in saves.items()}, share=0.9),
+        modules=("",) if is_everywhere else place_of({each: each.seconds * saves[each] for each in wide}, share=0.9),
         op=heaviest.row.op,
         saves=saves,
     )
