@@ -48,6 +48,8 @@ CALLS = {
     "no mask": ((IDS,), {}, (None, None)),
     "a square of pairs": ((IDS, torch.ones(5, 5).tril()), {}, (None, None)),
     "over a cache": ((IDS[:, :1], KEPT), {}, (None, None)),
+    "True keeps, as in flash-attn": ((IDS,), {"key_padding_mask": KEPT == 1}, (None, None)),
+    "True hides, under a keeping name": ((IDS, KEPT == 0), {}, (None, None)),
     "additive under a keeping name": ((IDS, KEPT.log()), {}, (None, None)),
 }
 
@@ -62,7 +64,7 @@ def test_each_way_to_give_a_mask(name):
 
     for report in (counter.report, fw.count(model, args, kwargs), fw.count(model, args, kwargs, weight_free=True)):
         assert (report.run.masked_positions, report.run.padding_tokens) == expected
-        assert "aten::count_nonzero" not in report.by_op()
+        assert not {"aten::count_nonzero", "Tensor.tolist"} & report.by_op().keys()
 
 
 def test_a_time_first_layer_and_the_printed_fact():

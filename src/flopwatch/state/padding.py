@@ -31,9 +31,9 @@ _LARGEST_MAPPING = 64
 
 
 class MaskCount(NamedTuple):
-    positions: int
-    marked: int | Tensor
-    """A device's count stays a tensor until it is read, so that taking it waits for nothing."""
+    length: int
+    marked: Tensor
+    """A count for each sample. It stays a tensor until it is read, so that taking it waits for nothing."""
     marks_padding: bool
 
 
@@ -50,14 +50,13 @@ def padding_of(function: Any, args: Args, kwargs: Kwargs, to_host: bool = False)
 
 
 def totals(padding: Iterable[MaskCount]) -> tuple[int | None, int | None]:
-    """The masks' positions, and how many of them are hidden. A mask that would hide all has another sense."""
+    """The masks' positions, and how many are hidden. A mask that would hide a whole sample has another sense."""
     positions = hidden = 0
-    for mask in padding:
-        if isinstance(marked := mask.marked, Tensor):
-            with without_modes():
-                marked = int(marked)
-        if (own := marked if mask.marks_padding else mask.positions - marked) < mask.positions:
-            positions, hidden = positions + mask.positions, hidden + own
+    for length, marked, marks_padding in padding:
+        with without_modes():
+            by_sample = [count if marks_padding else length - count for count in marked.tolist()]
+        if length not in by_sample:
+            positions, hidden = positions + length * len(by_sample), hidden + sum(by_sample)
     return (positions, hidden) if positions else (None, None)
 
 
@@ -68,10 +67,10 @@ def with_padding(run: Run, padding: Iterable[MaskCount]) -> Run:
 
 def _count(mask: Tensor, marks_padding: bool, to_host: bool) -> MaskCount:
     # An additive mask under the name of one that keeps has nothing above zero, and so is told from it.
-    marked = torch.count_nonzero(mask > 0 if mask.is_floating_point() and not marks_padding else mask)
-    if marked.is_cpu:
-        return MaskCount(mask.numel(), int(marked), marks_padding)
-    return MaskCount(mask.numel(), marked.to("cpu", non_blocking=True) if to_host else marked, marks_padding)
+    marked = torch.count_nonzero(mask > 0 if mask.is_floating_point() and not marks_padding else mask, 1)
+    if to_host and not marked.is_cpu:
+        marked = marked.to("cpu", non_blocking=True)
+    return MaskCount(mask.shape[1], marked, marks_padding)
 
 
 def _named(function: Any, args: Args, kwargs: Kwargs) -> list[tuple[Any, Any]]:
