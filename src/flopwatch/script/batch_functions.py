@@ -101,7 +101,7 @@ def _places_of(function: Proceed) -> list[tuple[Any, str]]:
         module = sys.modules.get(str(holder.get("__name__"))) if type(holder) is dict else None
         if module is None or getattr(module, "__dict__", None) is not holder:
             return []
-        for name, value in list(holder.items()):
+        for name, value in list(vars(module).items()):
             if value is function:
                 places.append((module, name))
     return places
