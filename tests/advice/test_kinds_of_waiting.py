@@ -197,6 +197,18 @@ def test_a_slow_loader(dataset):
     assert of_kind(profiler.report.module("head"), "data-wait") == []
 
 
+def test_a_loader_is_given_more_workers_than_it_has():
+    model = Model()
+    with fw.Profiler(model) as profiler:
+        for batch in DataLoader(Indexed(0.2), num_workers=2):
+            model(batch)
+
+    [advice] = of_kind(profiler.report, "data-wait")
+    assert "It has 2 workers now" in advice.remark
+    assert int(advice.change.rpartition("num_workers=")[2].rstrip(")")) > 2
+    assert profiler.report.module("head").data_wait is None
+
+
 def test_a_step_without_a_loader():
     model = Model()
     with fw.Profiler(model) as profiler:

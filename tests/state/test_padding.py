@@ -100,3 +100,10 @@ def test_a_vocabulary_among_the_arguments_is_not_searched():
     padding = padding_of(Model(), (IDS, KEPT), {"vocabulary": Vocabulary.fromkeys(range(1000))})
 
     assert totals(padding) == (10, 3)
+
+
+def test_a_causal_square_is_no_padding():
+    ids = torch.ones(8, 8, dtype=torch.long)
+
+    assert totals(padding_of(None, (), {"input_ids": ids, "attention_mask": ids.tril()})) == (None, None)
+    assert totals(padding_of(None, (), {"input_ids": ids, "attention_mask": ids.tril(1)})) == (64, 21)

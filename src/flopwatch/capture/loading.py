@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from flopwatch.capture.events import Proceed
 from flopwatch.capture.patches import Patch
 from flopwatch.torch_internals.compiler import is_in_compiled_function, unseen_by_compiler
-from flopwatch.torch_internals.loaders import NEXT_BATCH, batches_ahead
+from flopwatch.torch_internals.loaders import NEXT_BATCH, Workers, workers_of
 
 Listener = Callable[[Callable[[], Any]], Any]
 """It gets `proceed`, and returns `proceed()`."""
@@ -34,7 +34,7 @@ _GENERATORS = (
 class _ThisThread(threading.local):
     is_waiting = False
     """A worker is forked during a wait, and so never tells of any."""
-    batches_ahead = 0
+    workers = Workers()
 
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
@@ -59,9 +59,9 @@ class _Loading:
         return self._thread.is_waiting
 
     @property
-    def batches_ahead(self) -> int:
-        """How many batches workers may have had ready during this thread's latest wait."""
-        return self._thread.batches_ahead
+    def workers(self) -> Workers:
+        """Those of this thread's latest wait."""
+        return self._thread.workers
 
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
@@ -102,7 +102,7 @@ class _Loading:
 
     def _wait(self, proceed: Callable[[], Any], source: object) -> Any:
         thread = self._thread
-        thread.batches_ahead = max(batches_ahead(source), thread.batches_ahead * thread.is_waiting)
+        thread.workers = max(workers_of(source), thread.workers) if thread.is_waiting else workers_of(source)
         if thread.is_waiting or not thread.listeners:
             return proceed()
         for listener in reversed(thread.listeners):

@@ -137,6 +137,8 @@ class Timing:
     """The seconds of a loop's turn that are in no row. With the rows' they make the whole turn."""
     data_wait: float | None = None
     """The seconds of that turn spent waiting for batches. None if that was not watched."""
+    loader_workers: int = 0
+    """The most worker processes that one of its loaders was seen to have."""
 
 
 @dataclass(frozen=True, kw_only=True)

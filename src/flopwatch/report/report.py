@@ -119,7 +119,7 @@ class Report:
         """The seconds spent waiting for batches: by a step, or by a trace's device. None if that is not known."""
         if self.device_time is not None:
             return self.device_time.idle_by_cause.get(LOADING, 0.0)
-        return None if self.timing is None else self.timing.data_wait
+        return None if self.timing is None or self.selection else self.timing.data_wait
 
     @property
     def padding(self) -> float | None:

@@ -64,7 +64,7 @@ class Turns:
         self._gap: list[tuple[_Turn, Kind, Mark, Mark]] = []
         """The laps since the step last ran, which an evaluation may turn out to own."""
         self._unread: deque[tuple[_Turn, Kind, Mark, Mark]] = deque()
-        self._timed_step = self._batches_ahead = 0
+        self._timed_step = self._batches_ahead = self._workers = 0
         self._timed_at = self._counted_overhead = 0.0
 
     def begin(self, step: int, clock: Clock) -> None:
@@ -119,7 +119,8 @@ class Turns:
             self.stop_lap()
             self._is_waiting = False
             if self._is_following:
-                self._batches_ahead = max(self._batches_ahead, LOADING.batches_ahead)
+                self._batches_ahead = max(self._batches_ahead, LOADING.workers.batches_ahead)
+                self._workers = max(self._workers, LOADING.workers.number)
             self._start_lap()
 
     def stop_lap(self) -> None:
@@ -152,7 +153,8 @@ class Turns:
         gap = _BETWEEN.format("" if wait is None and not inside else " other", units.seconds(between))
         notes.append(f"{gap} {_UNEXPLAINED}" if between >= long else gap)
         assert report.timing is not None
-        timing = replace(report.timing, data_wait=wait, between_steps=between + inside + (wait or 0.0))
+        outside = between + inside + (wait or 0.0)
+        timing = replace(report.timing, data_wait=wait, between_steps=outside, loader_workers=self._workers)
         return with_notes(replace(report, timing=timing), *notes)
 
     @property

@@ -24,6 +24,8 @@ _MARKS_PADDING = {
     "tgt_key_padding_mask": True,
 }
 """By a mask's name: whether it is the padding that is not zero. A memory's mask repeats the source's."""
+_SMALLEST_SQUARE = 4
+"""A larger triangle is a causal mask, and no batch whose lengths happen to be 1, 2, 3 and so on."""
 _DEEPEST = 3
 _LONGEST_TUPLE = 16
 _LARGEST_MAPPING = 64
@@ -55,7 +57,8 @@ def totals(padding: Iterable[MaskCount]) -> tuple[int | None, int | None]:
     for length, marked, marks_padding in padding:
         with without_modes():
             by_sample = [count if marks_padding else length - count for count in marked.tolist()]
-        if length not in by_sample:
+        is_causal = length > _SMALLEST_SQUARE and by_sample == list(range(length - 1, -1, -1))
+        if length not in by_sample and not is_causal:
             positions, hidden = positions + length * len(by_sample), hidden + sum(by_sample)
     return (positions, hidden) if positions else (None, None)
 

@@ -21,7 +21,7 @@ class DataWait(Observer):
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._laps: list[tuple[Mark, Mark]] = []
-        self.has_workers = False
+        self.workers = 0
 
     def around_loading(self, proceed: Callable[[], Any]) -> Any:
         start = self._clock.mark()
@@ -29,7 +29,7 @@ class DataWait(Observer):
             return proceed()
         finally:
             self._laps.append((start, self._clock.mark()))
-            self.has_workers |= LOADING.batches_ahead > 0
+            self.workers = max(self.workers, LOADING.workers.number)
 
     @property
     def seconds(self) -> float | None:
@@ -37,7 +37,7 @@ class DataWait(Observer):
         return sum(self._clock.between(*lap) for lap in self._laps) if self._laps else None
 
     def finish(self, report: Report) -> Report:
-        return _with_wait(report, self.seconds, self.has_workers)
+        return _with_wait(report, self.seconds, self.workers)
 
 
 class LoaderLeftOut(Observer):
@@ -52,11 +52,11 @@ def with_mean_wait(report: Report, steps: Sequence[DataWait]) -> Report:
         return report
     # Workers deliver in bursts, which a median would miss.
     mean = statistics.fmean(wait.seconds or 0.0 for wait in steps)
-    return _with_wait(report, mean, any(wait.has_workers for wait in steps))
+    return _with_wait(report, mean, max(wait.workers for wait in steps))
 
 
-def _with_wait(report: Report, seconds: float | None, has_workers: bool) -> Report:
+def _with_wait(report: Report, seconds: float | None, workers: int) -> Report:
     if seconds is None or report.timing is None:
         return report
-    timing = replace(report.timing, data_wait=seconds, between_steps=seconds)
-    return with_notes(replace(report, timing=timing), _LEFT_OUT, *[_AHEAD] * has_workers)
+    timing = replace(report.timing, data_wait=seconds, between_steps=seconds, loader_workers=workers)
+    return with_notes(replace(report, timing=timing), _LEFT_OUT, *[_AHEAD] * (workers > 0))

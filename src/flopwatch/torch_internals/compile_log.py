@@ -16,6 +16,8 @@ from flopwatch.report.compilation import GraphBreak, Recompilation
 
 _RECORDS = "torch._dynamo.utils"
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_WRAPPERS = os.path.join("_dynamo", "external_utils.py")
+"""Where the compiler starts for one of torch's own modules, such as a Sequential."""
 _RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.+?)(?:_at_\d+)+")
 _FAILED_GUARD = re.compile(r"(\d+)/(\d+): *(.*)")
 _AT_LIMIT = re.compile("(recompile|cache_size)[ _]limit")
@@ -68,7 +70,7 @@ def _summary(reason: str) -> str:
     """Its first line is the kind of break. The second explains, and may name the culprit."""
     kind, _, rest = reason.strip().partition("\n")
     kind = _PLAINER.get(kind.partition(" ")[0], kind)
-    named = _NAMED.search(rest.partition("\n")[0])
+    named = _NAMED.search(rest.partition("\n")[0].partition("e.g.")[0])
     return f"{kind}: {named[0]}" if named and named[0].strip("`()") not in kind else kind
 
 
@@ -89,7 +91,7 @@ def recompilations() -> dict[CodeType, Recompilation]:
         again = [each for each in _compilations() if _is_again(each, frame=newest[1])][-attempts:]
         done = [each for each in again if not _AT_LIMIT.search(each.fail_reason or "")]
         found[code] = Recompilation(
-            function=_plain_name(code.co_name),
+            function="the model" if code.co_filename.endswith(_WRAPPERS) else _plain_name(code.co_name),
             file=code.co_filename,
             line=code.co_firstlineno,
             guard=newest[3].partition("  #")[0].strip(),

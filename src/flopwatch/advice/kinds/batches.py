@@ -16,16 +16,19 @@ def data_wait(step: Step) -> Iterator[Finding]:
     if not (wait := min(step.pieces.get(WAITING, 0.0), step.seconds)):
         return
     rest = step.seconds - wait
-    needed = int(wait / rest) + 2 if rest else _MOST_WORKERS
-    workers = min(needed, _MOST_WORKERS)
-    left = max(wait / workers - rest, 0.0)
+    present = step.report.timing.loader_workers if step.report.timing else 0
+    loading = present * step.seconds if present else wait  # Workers that are waited for never rest.
+    most = max(_MOST_WORKERS, 2 * present)
+    workers = min(int(loading / rest) + 2, most) if rest else most
+    left = min(max(loading / workers - rest, 0.0), wait)
+    has = f"It has {units.plural(present, 'worker')} now." if present else "If it has workers already, it needs more."
     whole = "trace" if step.report.device_time else "step"
     yield Finding(
         kind="data-wait",
         title="Load batches ahead of the step",
         evidence=f"Waiting for batches takes {units.seconds(wait)}, {units.share(wait, step.seconds)} of the {whole}.",
         change=f"DataLoader(dataset, ..., num_workers={workers}{', pin_memory=True' * step.is_on_gpu})",
-        remark="If it has workers already, it needs more of them, or cheaper samples: decode and tokenize beforehand.",
+        remark=f"{has} Cheaper samples help too: decode and tokenize beforehand.",
         basis=(
             f"{workers} workers are taken to load side by side, each with a core of its own, during the other "
             f"{units.seconds(rest)}."

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from flopwatch.advice.ranking import Advice
 from flopwatch.render import units
 from flopwatch.render.html.selections import Selections
-from flopwatch.render.totals import shown_path
+from flopwatch.render.totals import operators_are_timed, shown_path
 from flopwatch.report.report import Report
 
 _WIDEST_PATH = 80
@@ -47,7 +47,8 @@ def changes(report: Report, advice: Sequence[Advice], selections: Selections, pr
         else:
             figure = units.seconds(each.saves_seconds)
             phase = "optimizer" if each.kind == "optimizer-loop" else ""
-            link = selections.of_modules(each.modules, each.op, phase) if each.module or each.op else ""
+            op = each.op if report.timing is None or operators_are_timed(report) else ""
+            link = selections.of_modules(each.modules, op, phase) if each.module or each.op else ""
         place = shown_path(report, each.module, _WIDEST_PATH)
         sections = [section for section in _SECTIONS.get(each.kind, ()) if section[0] in present]
         rest = each.gain.removeprefix(f"about {figure}, ")
