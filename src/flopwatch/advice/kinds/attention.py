@@ -135,7 +135,7 @@ def _fused(step: Step, found: list[_Scores], work: list[Work]) -> Finding:
         ),
         numerics="It changes rounding only.",
         basis=(
-            "The products keep their time, and the rest of the work on the scores goes."
+            "The products keep their time, backward has one more, and the rest of the work on the scores goes."
             if step.model is None or not step.is_on_gpu
             else f"A fused kernel is taken to run the products at {rates().attention_share:.0%} of the peak, and the "
             "rest of the work on the scores goes. If the mask is causal, it saves more."
@@ -147,11 +147,12 @@ def _fused(step: Step, found: list[_Scores], work: list[Work]) -> Finding:
 
 
 def _share_saved(step: Step, work: Work) -> float:
-    """What a CPU's products gain by keeping the scores in cache, they lose to the exponentials and a fifth product."""
+    """What a CPU's products gain by keeping the scores in cache, they lose to the exponentials."""
     row = work.row
     if not row.macs:
         return 1.0
+    more = _BACKWARD_WORK if row.phase == "backward" else 1.0
     if step.model is None or not step.is_on_gpu:
-        return 0.0
-    macs = int(row.macs * (_BACKWARD_WORK if row.phase == "backward" else 1))
+        return 1 - more
+    macs = int(row.macs * more)
     return step.share_saved(work, step.model.seconds(row._replace(op="attention", macs=macs, bytes=0)))
