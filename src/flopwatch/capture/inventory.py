@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from flopwatch.capture.shapes import plain, shapes_in
 from flopwatch.capture.weights import LogicalWeights, is_plain
 from flopwatch.report import paths
-from flopwatch.report.records import ModuleRecord
+from flopwatch.report.records import MOST_SHAPED_CALLS, ModuleRecord, Shapes
 from flopwatch.torch_internals import modules as internals
 from flopwatch.torch_internals.dispatch import flat_tensors
 from flopwatch.torch_internals.flat_parameters import is_flat_wrapper
@@ -30,6 +31,7 @@ class Inventory:
         """By `id`. `members` keeps the modules alive, so ids stay unique."""
         self.members: list[tuple[str, nn.Module]] = []
         self.calls: dict[str, int] = {}
+        self._shaped_calls: dict[str, list[tuple[Shapes, Shapes]]] = {}
         self.notes: list[str] = []
         """The limits of the parameter counts that `records` last gave."""
         self._has_outsiders = False
@@ -79,6 +81,12 @@ class Inventory:
         self._adopted[path] = other
         self._add(other, path)
         return path
+
+    def note_call(self, module: nn.Module, given: Shapes, result: Any) -> None:
+        if (path := self.path_of.get(id(module))) is not None:
+            calls = self._shaped_calls.setdefault(path, [])
+            if len(calls) < MOST_SHAPED_CALLS and (call := (given, shapes_in((result,)))) not in calls:
+                calls.append(call)
 
     def add_inlined(self, path: str, type_name: str, weights: Iterable[Any] = ()) -> None:
         """A module that lives on only as a name in an exported or frozen graph."""
@@ -134,7 +142,8 @@ class Inventory:
                 params += size
                 trainable += size if weight.requires_grad else 0
         name = self.final_path(path) if self._adopted else path
-        return ModuleRecord(name, type_name, self.calls.get(path, 0), params, trainable, tied)
+        shaped = tuple([(plain(given), plain(returned)) for given, returned in self._shaped_calls.get(path, ())])
+        return ModuleRecord(name, type_name, self.calls.get(path, 0), params, trainable, tied, None, shaped)
 
     def _add_attached(self) -> None:
         attached, self._attached = self._attached, []

@@ -34,6 +34,7 @@ from flopwatch.capture.observer import Observer, listeners_for
 from flopwatch.capture.patches import Shared
 from flopwatch.capture.position import Position
 from flopwatch.capture.recorder import muted, recorder_for
+from flopwatch.capture.shapes import shapes_in
 from flopwatch.capture.threads import OtherThreads
 from flopwatch.errors import InputError
 from flopwatch.hardware.tf32 import tf32_uses
@@ -272,16 +273,19 @@ class Session(Scope):
             elif kwargs:
                 for tell in self._inner_call:
                     tell(module, args, kwargs)
+            given = shapes_in((*args, *kwargs.values()) if kwargs else args)
             if not issubclass(type(module), _SPECIAL_MODULES):
                 result = proceed(module, *args, **kwargs)
                 if self._unseen.unwritten:
                     self._unseen.check_result(result)
-                return result
-            if not isinstance(module, nn.DataParallel):
+            elif not isinstance(module, nn.DataParallel):
                 with self._graphs.marked(module):
-                    return proceed(module, *args, **kwargs)
-            if len(module.device_ids) > 1:
-                self._recorder.record(Call("nn.DataParallel", facts={"uncounted": _OTHER_THREADS}))
-            return proceed(module, *args, **kwargs)
+                    result = proceed(module, *args, **kwargs)
+            else:
+                if len(module.device_ids) > 1:
+                    self._recorder.record(Call("nn.DataParallel", facts={"uncounted": _OTHER_THREADS}))
+                result = proceed(module, *args, **kwargs)
+            self.inventory.note_call(module, given, result)
+            return result
         finally:
             position.leave()

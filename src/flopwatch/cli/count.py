@@ -55,6 +55,8 @@ def run(options: argparse.Namespace) -> int:
     output = Output.from_options(options)
     if len(seqs) > 1:
         check_sweep_files(output.files)
+        if output.shapes:
+            raise InputError("--shapes shows the modules of one run, and a sweep has several. Give --seq one length.")
 
     reports = {}
     for seq in seqs:

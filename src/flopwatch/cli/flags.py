@@ -132,6 +132,7 @@ def add_output_flags(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--depth", type=whole_number, metavar="N", help="levels of the module tree to show")
     group.add_argument("--top", type=whole_number, metavar="N", help="rows of each ranking to show")
+    group.add_argument("--shapes", action="store_true", help="also show each module's input and output shapes")
     group.add_argument(
         "--hardware", metavar="DEVICE", help="hold the work against a device, such as h100-sxm (`flopwatch hardware`)"
     )
@@ -152,6 +153,7 @@ class Output:
     top: int | None
     hardware: Hardware | None
     strict: bool
+    shapes: bool = False
 
     @classmethod
     def from_options(cls, options: argparse.Namespace) -> Output:
@@ -159,14 +161,15 @@ class Output:
         for file in options.output:
             will_write(file, f"the report as {formats.check_output(file)}")
         hardware = None if options.hardware is None else resolve(options.hardware)
-        return cls(tuple(options.output), options.depth, options.top, hardware, options.strict)
+        return cls(tuple(options.output), options.depth, options.top, hardware, options.strict, options.shapes)
 
     def deliver(self, report: Report, ending: Section | None = None, note: str = "") -> None:
         """Write the files and print the report. `ending` closes the terminal's view; files say it in `note`."""
         if self.hardware is not None:
             report = replace(report, hardware=self.hardware)
-        sections = report_sections(report, depth=self.depth, top=self.top)
-        save = partial(formats.save, with_notes(report, note) if note else report, depth=self.depth, top=self.top)
+        view: dict[str, Any] = {"depth": self.depth, "top": self.top, "shapes": self.shapes}
+        sections = report_sections(report, **view)
+        save = partial(formats.save, with_notes(report, note) if note else report, **view)
         self.deliver_sections([*sections, ending] if ending else sections, save, [report])
 
     def deliver_sections(self, sections: list[Section], save: Callable[[str], None], reports: list[Report]) -> None:

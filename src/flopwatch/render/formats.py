@@ -21,13 +21,14 @@ from flopwatch.render import summary
 from flopwatch.render.document import Section, printable
 from flopwatch.render.markup import markdown_of
 from flopwatch.render.sections import report_sections
+from flopwatch.render.shapes import calls_text, shapes_text
 from flopwatch.render.terminal import Layout, text_of
 from flopwatch.render.tree import module_tree, walk
 from flopwatch.report.records import Row
 from flopwatch.report.report import Report
 from flopwatch.report.saved import to_json
 
-_PARAMETERS = "(parameters)"
+_PARAMETERS, _SHAPES = "(parameters)", "(shapes)"
 _WORK = ("calls", "macs", "matmul_flops", "other_flops", "flops", "bytes", "communicated_bytes")
 _WEIGHTS = ("params", "trainable_params")
 _COLUMNS = (
@@ -50,7 +51,7 @@ _TIME = "time (ns)"
 _FLOAT_WIDTH = re.compile(r"b?float(8|16|32|64)")
 
 
-def report_csv(report: Report) -> str:
+def report_csv(report: Report, shapes: bool = False) -> str:
     """A line for each row, then one for each module's parameters, which belong to no operator or phase."""
     records = report.to_dicts()
     records += [
@@ -58,16 +59,22 @@ def report_csv(report: Report) -> str:
         for module in report.modules
         if module.params
     ]
+    records += [
+        {"module": module.path, "op": _SHAPES, "inputs": shapes_text(given), "outputs": shapes_text(returned)}
+        for module in (report.modules if shapes else ())
+        for given, returned in module.shaped_calls
+    ]
     records = records or [{"module": report.root, "op": _PARAMETERS}]
     records[0]["notes"] = " ".join(report.run.notes)
 
     types = {module.path: module.type for module in report.modules}
     defaults = dict.fromkeys(_WORK + _WEIGHTS, 0) | {"attention": report.attention}
-    lines: list[Iterable[object]] = [_COLUMNS]
+    columns = (*_COLUMNS, "outputs") if shapes else _COLUMNS
+    lines: list[Iterable[object]] = [columns]
     for record in records:
         path = record["module"]
         cells: dict[str, Any] = defaults | record | {"module": path or summary.ROOT_NAME, "type": types.get(path)}
-        lines.append([cells.get(column) for column in _COLUMNS])
+        lines.append([cells.get(column) for column in columns])
     return csv_text(lines)
 
 
@@ -123,11 +130,12 @@ def hatchet_text(frames: list[Frame]) -> str:
         raise InputError("The modules are nested too deeply for a .hatchet file. Save a part, or use .csv.") from None
 
 
-def report_hatchet(report: Report) -> str:
+def report_hatchet(report: Report, shapes: bool = False) -> str:
     """Modules, with their operators as leaves. Remarks have no place in the format but the top frame's name."""
     ancestors: list[Frame] = []
     for depth, node in walk(module_tree(report)):
-        frame = Frame(node.name, children=_operator_frames(node.rows))
+        name = f"{node.name} [{calls_text(node)}]" if shapes and node.shaped_calls else node.name
+        frame = Frame(name, children=_operator_frames(node.rows))
         ancestors[depth:] = [frame]
         if depth:
             ancestors[depth - 1].children.append(frame)
@@ -156,16 +164,16 @@ def _node(name: str, metrics: Mapping[str, float], children: list[object]) -> di
     return {"frame": {"name": printable(name), "type": "function"}, "metrics": dict(metrics), "children": children}
 
 
-def _page(report: Report) -> str:
+def _page(report: Report, shapes: bool) -> str:
     # Imported here because Jinja2 is slow to load.
     from flopwatch.render.html import html_page
 
-    return html_page(report)
+    return html_page(report, shapes)
 
 
 # These hold the whole report.
-_WHOLE: dict[str, Callable[[Report], str]] = {
-    ".json": to_json,
+_WHOLE: dict[str, Callable[[Report, bool], str]] = {
+    ".json": lambda report, shapes: to_json(report),
     ".html": _page,
     ".csv": report_csv,
     ".hatchet": report_hatchet,
@@ -183,10 +191,12 @@ def check_output(path: PathLike) -> str:
     return format_of(path, [*_WHOLE, *SECTION_FORMATS], "a report")
 
 
-def save(report: Report, path: PathLike, *, depth: int | None = None, top: int | None = None) -> None:
+def save(
+    report: Report, path: PathLike, *, depth: int | None = None, top: int | None = None, shapes: bool = False
+) -> None:
     """`depth` and `top` shape Markdown and text, as they do the terminal's view."""
     extension = check_output(path)
     if extension in _WHOLE:
-        write_text(path, _WHOLE[extension](report))
+        write_text(path, _WHOLE[extension](report, shapes))
     else:
-        write_text(path, SECTION_FORMATS[extension](report_sections(report, depth=depth, top=top)))
+        write_text(path, SECTION_FORMATS[extension](report_sections(report, depth=depth, top=top, shapes=shapes)))

@@ -11,6 +11,7 @@ from flopwatch.hardware.roofline import Place, Roofline, peaks_needed
 from flopwatch.render import advice, compilation, device_time, memory, summary, units
 from flopwatch.render.document import Block, Cell, Fact, Section, Table, Text, as_text
 from flopwatch.render.module_tables import leaders, modules
+from flopwatch.render.shapes import section as shapes_section
 from flopwatch.render.totals import (
     TIME_COLUMNS,
     Totals,
@@ -39,7 +40,9 @@ _BOUNDS = {"compute": ", mostly compute-bound", "memory": ", mostly memory-bound
 _OPERATORS = 8
 
 
-def report_sections(report: Report, *, depth: int | None = None, top: int | None = None) -> list[Section]:
+def report_sections(
+    report: Report, *, depth: int | None = None, top: int | None = None, shapes: bool = False
+) -> list[Section]:
     """A section appears only when the report has its data."""
     for name, limit in (("depth", depth), ("top", top)):
         if limit is not None and limit < 0:
@@ -55,6 +58,7 @@ def report_sections(report: Report, *, depth: int | None = None, top: int | None
         compilation.section(report, top),
         memory.section(report, tree, top),
         modules(report, tree, depth),
+        shapes_section(tree, depth) if shapes else None,
         leaders(report, tree, depth, top),
         operators(report, tree.totals, top),
         None if report.device_time else collectives(report, top),

@@ -13,7 +13,7 @@ from itertools import groupby
 
 from flopwatch.render.totals import Totals, sum_of
 from flopwatch.report import paths
-from flopwatch.report.records import ModuleRecord, Row
+from flopwatch.report.records import ModuleRecord, Row, Shapes
 from flopwatch.report.report import Report
 
 OWN = paths.own_name("")
@@ -42,6 +42,8 @@ class ModuleNode:
     """How many siblings were folded into this node. The totals cover them all."""
     members: Sequence[ModuleNode] = ()
     """In a folded tree, the nodes of the full one that it stands for."""
+    shaped_calls: Sequence[tuple[Shapes, Shapes]] = ()
+    """A fold has none: its members have."""
 
 
 def module_tree(report: Report) -> ModuleNode:
@@ -57,6 +59,7 @@ def module_tree(report: Report) -> ModuleNode:
     for path, node in nodes.items():
         node.totals.add_module(records[path])
         node.totals.held_bytes = held.get(path, 0)
+        node.shaped_calls = records[path].shaped_calls
         if node is not root:
             nodes[paths.parent_of(path)].children.append(node)
     for row in report.rows:

@@ -5,10 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
-from flopwatch.report.call import Call, Phase, TensorSpec
+from flopwatch.report.call import Call, Phase, Shape, TensorSpec
 
 Place = tuple[str, Phase]
 """A module's path, and a phase."""
+
+Shapes = tuple[Shape, ...]
+"""Those of the tensors among a module's arguments, or in its result."""
+
+MOST_SHAPED_CALLS = 8
 
 Attention = Literal["dense", "masked"]
 
@@ -83,6 +88,17 @@ class ModuleRecord(NamedTuple):
     """Elements that this module uses, and that are counted under an earlier one."""
     active_params: int | None = None
     """The elements that one token meets, where routing makes that fewer than `params`."""
+    shaped_calls: tuple[tuple[Shapes, Shapes], ...] = ()
+    """The input and output shapes of its first calls that differ in them, `MOST_SHAPED_CALLS` at most."""
+
+    @property
+    def input_shapes(self) -> Shapes:
+        """Of its first call: the positional arguments, then those by keyword."""
+        return self.shaped_calls[0][0] if self.shaped_calls else ()
+
+    @property
+    def output_shapes(self) -> Shapes:
+        return self.shaped_calls[0][1] if self.shaped_calls else ()
 
 
 @dataclass(frozen=True, kw_only=True)

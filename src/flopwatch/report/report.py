@@ -218,18 +218,18 @@ class Report:
 
         return roofline(self, hardware)
 
-    def save(self, path: PathLike) -> None:
-        """Write the report, whole or not at all. The extension picks the format."""
+    def save(self, path: PathLike, *, shapes: bool = False) -> None:
+        """Write the report, whole or not at all. The extension picks the format. JSON always has the shapes."""
         from flopwatch.render.formats import save
 
-        save(self, path)
+        save(self, path, shapes=shapes)
 
-    def to_text(self, *, depth: int | None = None, top: int | None = None) -> str:
-        """What `print` shows, with `depth` levels of modules and rankings of `top` rows."""
+    def to_text(self, *, depth: int | None = None, top: int | None = None, shapes: bool = False) -> str:
+        """What `print` shows, with `depth` levels of modules, rankings of `top` rows, and the modules' `shapes`."""
         from flopwatch.render.sections import report_sections
         from flopwatch.render.terminal import text_of
 
-        return text_of(report_sections(self, depth=depth, top=top))
+        return text_of(report_sections(self, depth=depth, top=top, shapes=shapes))
 
     def __str__(self) -> str:
         return self.to_text()

@@ -100,7 +100,8 @@ class Tally:
                 make_room(record.path)
             else:  # A wrapper and its content.
                 sizes = (mine + theirs for mine, theirs in zip(record[3:6], earlier[3:6], strict=True))
-                record = ModuleRecord(record.path, record.type or earlier.type, record.calls, *sizes)
+                merged = ModuleRecord(record.path, record.type or earlier.type, record.calls, *sizes)
+                record = merged._replace(shaped_calls=record.shaped_calls or earlier.shaped_calls)
             tree[record.path] = record
         for path in dict.fromkeys(map(itemgetter(0), rows)):
             if path not in tree:

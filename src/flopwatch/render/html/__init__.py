@@ -86,11 +86,11 @@ def _asset(name: str) -> str:
     return (resources.files(__package__) / "assets" / name).read_text(encoding="utf-8")
 
 
-def html_page(report: Report) -> str:
+def html_page(report: Report, shapes: bool = False) -> str:
     """One file that needs no network. A section whose data the report lacks is left out."""
     tree = module_tree(report)
     held = report.roofline() if report.hardware and not has_no_counts(report) else None
-    modules = ModuleData(report, tree, held)
+    modules = ModuleData(report, tree, held, shapes)
     plots = {
         "roofline": held and roofline_plot(held),
         "memory": report.memory and memory_plot(report.memory, room_on(report.hardware) if report.hardware else None),

@@ -10,6 +10,7 @@ from typing import Any
 from flopwatch.hardware.roofline import Limit, Roofline, combined
 from flopwatch.render import summary, units
 from flopwatch.render.document import printable
+from flopwatch.render.shapes import calls_text
 from flopwatch.render.totals import Totals, has_no_counts, modules_are_timed, operators_are_timed
 from flopwatch.render.tree import ModuleNode, fold_repeats, walk
 from flopwatch.report.call import PHASES
@@ -51,8 +52,8 @@ class _PageColumn:
 
 
 class ModuleData:
-    def __init__(self, report: Report, root: ModuleNode, roofline: Roofline | None) -> None:
-        self._roofline = roofline
+    def __init__(self, report: Report, root: ModuleNode, roofline: Roofline | None, shapes: bool = False) -> None:
+        self._roofline, self._shows_shapes = roofline, shapes
         self._operators_are_timed = operators_are_timed(report)
         self._phases = {row.phase for row in report.rows}
         # A trace without stacks has hundreds of operators in its one module.
@@ -88,7 +89,7 @@ class ModuleData:
         for node in nodes:
             index, kind = len(entries), "own" if node.is_own else "module"
             parents.update(dict.fromkeys(node.children, index))
-            words = map(printable, (node.path, node.name, _module_detail(node)))
+            words = map(printable, (node.path, node.name, _module_detail(node, self._shows_shapes)))
             entries.append([parents[node], kind, *words, self.cells(kind, node.totals, limits[node])])
             keys.append((node, None))
             for rows, limit in operators[node]:
@@ -125,10 +126,11 @@ class ModuleData:
         return " · ".join(filter(None, words))
 
 
-def _module_detail(node: ModuleNode) -> str:
+def _module_detail(node: ModuleNode, shapes: bool) -> str:
     words = [
         "" if node.type == node.name else node.type,
         f"{node.repeats:,} alike" if node.repeats > 1 else "",
+        calls_text(node) if shapes else "",
         f"{units.count(node.totals.tied_params)} tied" if node.totals.tied_params and not node.children else "",
         f"{units.plural(node.totals.uncounted_calls, 'call')} without a price" if node.totals.uncounted_calls else "",
     ]
