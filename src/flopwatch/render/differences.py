@@ -22,7 +22,7 @@ _FEWEST_LAYERS = 3
 _FIRST_NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 _LAST_NUMBER = re.compile(r"(?<![^._])(0|[1-9][0-9]{0,8})\Z")
 
-_FIGURES: dict[str, tuple[str, Unit]] = {
+FIGURES: dict[str, tuple[str, Unit]] = {
     "macs": ("MACs", units.macs),
     "matmul_flops": ("Matmul FLOPs", units.flops),
     "model_flops": ("Model FLOPs", units.flops),
@@ -180,7 +180,7 @@ def _totals(diff: Diff) -> Table:
         if lacks_params or (diff.device_time and name == "seconds"):
             continue  # A trace's time has its own sections, and it holds no parameters.
         if name in ("macs", "flops", "params") or not says_nothing:
-            label, unit = _FIGURES[name]
+            label, unit = FIGURES[name]
             exact = f"{round(change.delta):+,}" if change.delta and name != "seconds" else ""
             rows.append((label, *_before_and_after(change, unit), exact))
     return Table(("Total", "Old", "New", "Change", "%", "Exact change"), rows, optional=("Change",))

@@ -250,6 +250,12 @@ class Diff:
         budgeted = {name: self.totals[name] for name in _BUDGETED}
         return {name: change for name, change in budgeted.items() if change.delta > limit * change.old}
 
+    def save(self, path: PathLike) -> None:
+        """Write it as .md, .json, .html or .txt."""
+        from flopwatch.render.diff_files import save
+
+        save(self, path)
+
     def _compares(self, name: str) -> bool:
         return not (self.why_no_counts and name.endswith(("macs", "flops", "bytes")) and name != "peak_bytes")
 

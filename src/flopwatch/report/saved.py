@@ -132,6 +132,8 @@ def _parse(content: bytes, path: PathLike) -> Document:
             f"{path} is a table of ranks, not a report. To see the table, give `flopwatch trace` the traces again. "
             "For a report, give it one rank's trace."
         )
+    if '"flopwatch-diff"' in text[:100]:
+        raise InputError(f"{path} is a diff, not a report. To see it again, give `flopwatch diff` the two reports.")
     if '"traceEvents"' in text:
         raise InputError(f"{path} is a profiler trace, not a flopwatch report. Read it with `flopwatch trace`.")
     raise InputError(f"{path} is not a flopwatch report in JSON. Make one with -o report.json or report.save().")
