@@ -1,11 +1,16 @@
 """Each module's input and output shapes, in its record and in the renderings."""
 
 import csv
-from dataclasses import dataclass
+import warnings
+import weakref
+from collections import UserDict
+from dataclasses import dataclass, field
 
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils.checkpoint import checkpoint
 
 import flopwatch as fw
@@ -131,3 +136,84 @@ def test_every_format_has_them(tmp_path, capsys):
 def test_a_sweep_refuses_the_flag(capsys):
     assert main(["count", "example:gpt", "--seq", "8,16", "--shapes"]) == 2
     assert "one length" in capsys.readouterr().err
+
+
+class Refusing(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        return NotImplemented
+
+
+class Named(torch.Tensor):
+    shape = ("rows", "columns")
+
+
+class Doubling(list):
+    def __iter__(self):
+        return (each * 2 for each in super().__iter__())
+
+
+@dataclass(slots=True)
+class Deferred:
+    x: torch.Tensor
+    gram: torch.Tensor = field(init=False)
+
+    def __getattr__(self, name):
+        return self.x @ self.x.T
+
+
+def passed_through(value):
+    """From one module to another inside a model."""
+    model = nn.ModuleDict({"inner": nn.Identity()})
+    model.forward = lambda: model.inner(value) is value
+    with fw.Counter(model) as counter:
+        assert model()
+    assert not counter.report.rows
+    return counter.report.modules[1].input_shapes
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: x.as_subclass(Refusing),
+        lambda x: x.as_subclass(Named),
+        lambda x: Doubling([x]),
+        lambda x: [weakref.proxy(set()), x],
+        lambda x: UserDict(x=x),
+        Deferred,
+    ],
+)
+def test_reading_them_runs_none_of_the_users_code(wrap):
+    assert passed_through(wrap(torch.ones(2, 3))) == ((2, 3),)
+
+
+def test_the_search_of_lists_of_lists_is_bounded():
+    assert 0 < len(passed_through([[[torch.ones(1)]] * 100] * 100)) <= 256
+
+
+def test_a_size_that_depends_on_fake_data_is_left_out():
+    with FakeTensorMode(shape_env=ShapeEnv()):
+        x = torch.ones(2, 3)
+        assert passed_through([x.nonzero(), x]) == ((2, 3),)
+
+
+def test_tracing_inside_a_count_sees_no_reading_of_sizes():
+    model, x = nn.Sequential(nn.ReLU()), torch.ones(2, 3)
+
+    with fw.Counter(model) as counter, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.jit.trace(model, torch.ones(5), check_trace=False)
+        model(x)
+
+    assert counter.report.modules[0].shaped_calls == ((((2, 3),), ((2, 3),)),)
+
+
+def test_an_empty_cell_is_explained():
+    assert "An empty cell" in fw.count(nn.Identity(), (3,)).to_text(shapes=True)
+    assert "An empty cell" not in fw.count(nn.Identity(), torch.ones(3)).to_text(shapes=True)
+
+
+def test_a_page_says_that_it_leaves_calls_out(tmp_path):
+    fw.count(Halving(), torch.ones(1, 2**12)).save(tmp_path / "r.html", shapes=True)
+
+    assert "1x1024; and others" in (tmp_path / "r.html").read_text()

@@ -33,6 +33,7 @@ def diff(*flags, old="old.json"):
         ("macs=10%", "macs=9.99%"),
         ("macs=110k", "macs=109999"),
         ("FLOPs = 0.22 MFLOPs", "flops=2.19e5"),
+        ("macs=0.11MMac", "flops=219kFLOP"),
         ("params=11K", "params=0.000010999B"),
         ("memory=9.2%", "memory=9.1%"),
         (f"memory={NEW_PEAK}", f"memory={NEW_PEAK - 1}B"),
@@ -85,3 +86,20 @@ def test_a_diff_is_saved_from_python():
     fw.diff("old.json", "new.json").save("d.json")
 
     assert json.loads(Path("d.json").read_text())["totals"]["params"] == {"old": 10_000, "new": 11_000}
+
+
+def test_a_trace_does_not_pass_a_budget_for_parameters(capsys):
+    x = torch.ones(4, 4)
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        x @ x
+    profiler.export_chrome_trace("trace.json")
+
+    assert main(["diff", "old.json", "trace.json", "--budget", "params=1M"]) == 2
+    assert "a trace holds no parameters" in capsys.readouterr().err
+    assert main(["diff", "trace.json", "trace.json", "--fail-above", "5%"]) == 0
+    assert "\nFLOPs are within" in capsys.readouterr().out
+
+
+def test_the_hint_for_the_peak_is_not_another_figure(capsys):
+    assert diff("--budget", "peak_bytes=5%") == 2
+    assert "Did you mean 'memory'" in capsys.readouterr().err

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from flopwatch.capture.shapes import plain, shapes_in
+from flopwatch.capture.shapes import can_read_shapes, shapes_in
 from flopwatch.capture.weights import LogicalWeights, is_plain
 from flopwatch.report import paths
 from flopwatch.report.records import MOST_SHAPED_CALLS, ModuleRecord, Shapes
@@ -83,7 +83,7 @@ class Inventory:
         return path
 
     def note_call(self, module: nn.Module, given: Shapes, result: Any) -> None:
-        if (path := self.path_of.get(id(module))) is not None:
+        if (path := self.path_of.get(id(module))) is not None and can_read_shapes():
             calls = self._shaped_calls.setdefault(path, [])
             if len(calls) < MOST_SHAPED_CALLS and (call := (given, shapes_in((result,)))) not in calls:
                 calls.append(call)
@@ -142,7 +142,7 @@ class Inventory:
                 params += size
                 trainable += size if weight.requires_grad else 0
         name = self.final_path(path) if self._adopted else path
-        shaped = tuple([(plain(given), plain(returned)) for given, returned in self._shaped_calls.get(path, ())])
+        shaped = tuple(self._shaped_calls.get(path, ()))
         return ModuleRecord(name, type_name, self.calls.get(path, 0), params, trainable, tied, None, shaped)
 
     def _add_attached(self) -> None:

@@ -24,7 +24,7 @@ from flopwatch.importers.comparing import diff
 from flopwatch.importers.trace.file import MAX_GB
 from flopwatch.render import diff_files
 from flopwatch.render.differences import FIGURES, diff_sections, percentage
-from flopwatch.report.budgets import Budget, Outcome, check
+from flopwatch.report.budgets import Budget, Outcome, check, compares_params
 from flopwatch.report.differences import Diff
 
 _BUDGETED = {"flops": "FLOPs", "params": "parameters"}
@@ -35,7 +35,7 @@ _SIZES |= {"": 1} | {f"{prefix}ib": 1024**power for power, prefix in enumerate("
 _UNITS = {
     "params": _THOUSANDS | {"b": 10**9},
     **{
-        name: {f"{p}{end}": scale for p, scale in _THOUSANDS.items() for end in ("", name)}
+        name: {f"{p}{end}": scale for p, scale in _THOUSANDS.items() for end in ("", name, name[:-1])}
         for name in ("macs", "flops")
     },
 }
@@ -74,13 +74,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     growth = None if options.fail_above is None else _fraction(options.fail_above, "--fail-above")
-    budgets = [] if growth is None else [Budget(name, growth, True) for name in _BUDGETED]
-    budgets += map(_budget, options.budget)
+    budgets = list(map(_budget, options.budget))
     for side in (options.old, options.new):
         will_read(side, "the report")
     for file in options.output:
         will_write(file, f"the diff as {diff_files.check_output(file)}")
     changes = diff(options.old, options.new, step=options.step, max_gb=options.max_gb)
+    if growth is not None:
+        budgets[:0] = [Budget(name, growth, True) for name in _BUDGETED if name != "params" or compares_params(changes)]
     sections = diff_sections(changes, top=options.top)
     try:
         outcomes = [check(changes, budget) for budget in budgets]
@@ -106,7 +107,7 @@ def _judge(changes: Diff, outcomes: list[Outcome], growth: Fraction | None) -> N
         excess = f"Over the budget: {'; '.join(map(_excess, over))}."
     else:
         limit = f"the budget of {float(growth * 100):g}%"
-        within = f"FLOPs and parameters are within {limit}"
+        within = f"{' and '.join(_BUDGETED[each.budget.figure] for each in outcomes)} are within {limit}"
         grown = (f"{_BUDGETED[each.budget.figure]} {percentage(each.change)}" for each in over)
         excess = f"Over {limit}: {' and '.join(grown)}."
     if over:
@@ -130,7 +131,9 @@ def _budget(text: str) -> Budget:
     name, _, limit = (part.strip() for part in text.partition("="))
     name = name.lower()
     if name not in _FIGURES:
-        hint = did_you_mean(name, _FIGURES) or f" The figures are {', '.join(_FIGURES)}."
+        # The nearest spelling of peak_bytes is another figure.
+        near = did_you_mean("memory" if "peak" in name else name, _FIGURES)
+        hint = near or f" The figures are {', '.join(_FIGURES)}."
         raise InputError(f"--budget takes FIGURE=LIMIT, such as flops=5% or memory=20GiB, not {text!r}.{hint}")
     if limit.endswith("%"):
         return Budget(_FIGURES[name], _fraction(limit, f"--budget {name}"), True)

@@ -10,6 +10,7 @@ from flopwatch.report.call import listing
 from flopwatch.report.records import MOST_SHAPED_CALLS, Shapes
 
 TITLE = "Shapes"
+_CALLS_BY_A_NAME = 2
 _NONE = "This report has none. A trace does not record them, and neither did earlier releases."
 
 
@@ -24,7 +25,10 @@ def calls_of(node: ModuleNode) -> list[tuple[str, str]]:
 
 
 def calls_text(node: ModuleNode) -> str:
-    return "; ".join(f"{given or '()'} -> {returned or '()'}" for given, returned in calls_of(node))
+    """Short enough to stand beside a name, where every step of a generation has shapes of its own."""
+    calls = calls_of(node)
+    shown = [f"{given or '()'} -> {returned or '()'}" for given, returned in calls[:_CALLS_BY_A_NAME]]
+    return "; ".join([*shown, "and others"] if len(calls) > len(shown) else shown)
 
 
 def section(tree: ModuleNode, depth: int | None) -> Section:
@@ -47,6 +51,9 @@ def section(tree: ModuleNode, depth: int | None) -> Section:
             len(each.shaped_calls) == MOST_SHAPED_CALLS for entry in entries for each in entry.node.members
         ),
         "A module without shapes was not called from Python.": any(not calls_of(each.node) for each in entries),
+        "An empty cell: no tensor, or only those inside other objects, such as a cache.": any(
+            not all(call) for each in entries for call in calls_of(each.node)
+        ),
         f"Hidden: levels below {shown.depth}. See --depth.": any(
             not each.is_open and shown.children_of(each.node) for each in entries
         ),

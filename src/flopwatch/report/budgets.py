@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from flopwatch.errors import InputError
 from flopwatch.report.differences import Change, Diff
+from flopwatch.report.report import is_trace
 
 
 class Budget(NamedTuple):
@@ -27,8 +28,17 @@ class Outcome(NamedTuple):
         return change.delta > limit * change.old if is_growth else change.new > limit
 
 
+def compares_params(diff: Diff) -> bool:
+    return not (is_trace(diff.old) or is_trace(diff.new))
+
+
 def check(diff: Diff, budget: Budget) -> Outcome:
     """A figure that cannot be compared never passes."""
+    if budget.figure == "params" and not compares_params(diff):
+        raise InputError(
+            "The budget for params cannot be checked: a trace holds no parameters. "
+            "Compare the reports of `flopwatch count`."
+        )
     if budget.figure not in ("peak_bytes", "params"):
         diff.grown_past(0)  # It raises where the counts are not compared.
     if budget.figure not in diff.totals:

@@ -99,9 +99,9 @@ class Tally:
             if (earlier := tree.get(record.path)) is None:
                 make_room(record.path)
             else:  # A wrapper and its content.
-                sizes = (mine + theirs for mine, theirs in zip(record[3:6], earlier[3:6], strict=True))
-                merged = ModuleRecord(record.path, record.type or earlier.type, record.calls, *sizes)
-                record = merged._replace(shaped_calls=record.shaped_calls or earlier.shaped_calls)
+                params, trainable, tied = map(sum, zip(record[3:6], earlier[3:6], strict=True))
+                kind, shaped = record.type or earlier.type, record.shaped_calls or earlier.shaped_calls
+                record = ModuleRecord(record.path, kind, record.calls, params, trainable, tied, None, shaped)
             tree[record.path] = record
         for path in dict.fromkeys(map(itemgetter(0), rows)):
             if path not in tree:
