@@ -123,6 +123,7 @@ def test_names_stay_text_in_the_address(open_page):
 def test_advice_is_on_the_first_screen_and_leads_to_its_operator(open_page):
     report = pages.layered()
     rows = tuple(row._replace(seconds=None) for row in report.rows if row.calls)
+    rows = tuple(row._replace(dtype="bfloat16") if row.module.endswith("mlp") else row for row in rows)
     device = replace(pages.DEVICE, peak_flops={"float32": 1e12, "bfloat16": 1e13})
     report = replace(report, rows=rows, timing=None, hardware=device)
     (advice,) = fw.advise(report)

@@ -74,6 +74,8 @@ def _many(found: Found, options: argparse.Namespace, output: Output) -> None:
         raise InputError(
             f"--annotate writes one trace, and here are {len(found.files):,}. Give one alone, such as {found.files[0]}."
         )
+    if output.shapes:
+        raise InputError("--shapes shows the shapes of modules, which no trace records. Leave it out.")
     for file in output.files:
         check_format(file)
     ranks = read_ranks(found, options.step, options.max_gb)

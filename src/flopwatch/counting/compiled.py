@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 
 from torch import nn
 
@@ -25,15 +26,15 @@ class CompiledModules(Observer):
         self._is_inside = False
 
     def start(self, session: Session, undo: ExitStack) -> None:
-        self._session = session
-        undo.enter_context(COMPILED_CODE.listening(self._enter))
+        self._inventory = session.inventory  # Keeping the session would make a cycle, and the model outlive the count.
+        undo.enter_context(COMPILED_CODE.listening(partial(self._enter, session)))
 
-    def _enter(self, runs_compiled: bool) -> None:
-        if self._is_inside or not self._session.is_watching:
+    def _enter(self, session: Session, runs_compiled: bool) -> None:
+        if self._is_inside or not session.is_watching:
             return
-        if self._session.depth:
-            self._callers.add(self._session.place()[0])
-        calls = self._session.inventory.calls
+        if session.depth:
+            self._callers.add(session.place()[0])
+        calls = session.inventory.calls
         before = dict(calls)
 
         def leave(result: object) -> None:
@@ -47,7 +48,7 @@ class CompiledModules(Observer):
     def finish(self, report: Report) -> Report:
         if not self._inside and not self._callers:
             return report
-        inventory = self._session.inventory
+        inventory = self._inventory
         whole = {path for path, module in inventory.members if path in self._callers and _is_all_compiled(module)}
         found = set(map(inventory.final_path, whole | self._inside))
         outermost = (

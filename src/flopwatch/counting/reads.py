@@ -20,12 +20,14 @@ class Reads(Observer):
         self._is_reading = False
 
     def start(self, session: Session, undo: ExitStack) -> None:
-        self._session = session
+        # The session is not kept: a cycle would keep the model alive after the count.
         for event, op in ((TO_LIST, TOLIST_READ), (TO_NUMPY, NUMPY_READ)):
-            undo.enter_context(event.listening(partial(self._read, Call(op, facts={"declared": Cost()}))))
+            call = Call(op, facts={"declared": Cost()})
+            undo.enter_context(event.listening(partial(self._read, session, call)))
 
-    def _read(self, call: Call, proceed: Proceed, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        session = self._session
+    def _read(
+        self, session: Session, call: Call, proceed: Proceed, tensor: Tensor, /, *args: Any, **kwargs: Any
+    ) -> Any:
         if self._is_reading or not session.is_watching or session.is_muted:
             return proceed(tensor, *args, **kwargs)
         self._is_reading = True  # A function mode calls the method a second time.
