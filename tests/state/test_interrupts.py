@@ -124,3 +124,22 @@ def test_ctrl_c_ends_a_step_at_once_and_reaches_the_programs_own_handler():
         assert signal.getsignal(signal.SIGINT) is signal.SIG_IGN
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_while_an_optimizer_puts_the_grad_mode_back():
+    """It does so in a `finally`, which no handler can tell from other code."""
+    model = nn.Linear(2, 2)
+
+    def tick(frame, event, argument):
+        is_switch = event == "call" and frame.f_code is torch.set_grad_enabled.__init__.__code__
+        if is_switch and frame.f_back.f_code.co_name == "_use_grad" and frame.f_locals["mode"]:
+            signal.raise_signal(signal.SIGINT)
+
+    with torch.enable_grad():
+        sys.setprofile(tick)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                fw.count(model, torch.ones(2), optimizer="sgd")
+        finally:
+            sys.setprofile(None)
+        assert torch.is_grad_enabled()

@@ -98,6 +98,8 @@ class Step(Scope):
 
     def _set_up(self, undo: ExitStack) -> None:
         self._thread = threading.get_ident()
+        # An optimizer's step switches it without a `with`, so Ctrl-C can leave it off.
+        undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         # Casts cached without grad would cut the weights out of the user's next step in the same autocast block.
         torch.clear_autocast_cache()
         undo.callback(torch.clear_autocast_cache)
