@@ -192,6 +192,10 @@ def test_it_works_by_keyboard(open_page):
     assert (focused(page), names(page)) == ("head", ["Net", "head"])
 
 
+STORED_MS = 1000
+"""The browser stores a value in another process, which a reload in the same instant can overtake."""
+
+
 def test_the_theme_follows_the_system_and_the_switch(open_page):
     page = open_page(html_page(pages.timed()), color_scheme="dark")
     red = "Number(getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0])"
@@ -199,10 +203,12 @@ def test_the_theme_follows_the_system_and_the_switch(open_page):
     assert page.evaluate(red) < 50
     page.click("#theme")
     assert page.evaluate(red) > 200
+    page.wait_for_timeout(STORED_MS)
     page.reload()
     assert (page.evaluate(red) > 200, page.inner_text("#theme")) == (True, "Dark")
 
     page.click("#theme")  # Back to the system's, which it then follows again.
+    page.wait_for_timeout(STORED_MS)
     page.reload()
     assert page.evaluate(red) < 50
     page.emulate_media(color_scheme="light")

@@ -1,7 +1,9 @@
 """Run by torchrun, with two processes. Each rank writes what it saw under DDP, FSDP2 and tensor parallelism."""
 
+import faulthandler
 import io
 import json
+import signal
 import sys
 import traceback
 import warnings
@@ -172,11 +174,13 @@ def attempt(function, *args):
     except MonitorFailureWarning:
         raise  # Ends both ranks. The other would wait in a collective.
     except Exception:
+        traceback.print_exc()  # The ranks may be out of step from here on, and then no result is written.
         return traceback.format_exc()
 
 
 def main(folder):
     warnings.simplefilter("error", MonitorFailureWarning)
+    faulthandler.register(signal.SIGTERM, chain=True)  # Shows where a rank hung, once the other has given up.
     distributed.init_process_group("gloo", timeout=timedelta(seconds=120))
     results = {"one rank": attempt(on_one_rank_only)}
     results["fsdp1"] = {"flat": attempt(under_fsdp1, False), "original": attempt(under_fsdp1, True)}
