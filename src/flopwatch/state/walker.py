@@ -10,6 +10,7 @@ import copy
 import dataclasses
 import dis
 import functools
+import gc
 import inspect
 import io
 import sys
@@ -353,9 +354,20 @@ def _is_users(module: object) -> bool:
     return not _is_core(module) and "-packages" not in str(file)
 
 
+def _frames_by_thread() -> dict[int, Any]:
+    """Python 3.11 holds a lock here, on which a garbage collection that starts meanwhile can wait for ever."""
+    collects = gc.isenabled()
+    try:
+        gc.disable()
+        return sys._current_frames()
+    finally:
+        if collects:
+            gc.enable()
+
+
 def used_by_other_threads(but: int | None = None) -> list[Any]:
     """The values that the user's code on other threads has in its variables, or refers to as globals."""
-    tops = [frame for thread, frame in sys._current_frames().items() if thread not in (threading.get_ident(), but)]
+    tops = [frame for thread, frame in _frames_by_thread().items() if thread not in (threading.get_ident(), but)]
     frames = [frame for top in tops for frame, _ in traceback.walk_stack(top)]
     return [
         value
