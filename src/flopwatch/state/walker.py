@@ -10,7 +10,6 @@ import copy
 import dataclasses
 import dis
 import functools
-import gc
 import inspect
 import io
 import sys
@@ -38,6 +37,7 @@ from torch import nn
 
 from flopwatch.state.holders import CONTAINERS, Contents, Variables, contents_of, values_of
 from flopwatch.state.own_state import LRU_CACHE, has_own_state, is_unreadable
+from flopwatch.torch_internals.autograd import frames_by_thread
 from flopwatch.torch_internals.modules import script_attributes
 from flopwatch.torch_internals.sharding import is_managed
 
@@ -354,20 +354,9 @@ def _is_users(module: object) -> bool:
     return not _is_core(module) and "-packages" not in str(file)
 
 
-def _frames_by_thread() -> dict[int, Any]:
-    """Python 3.11 holds a lock here, on which a garbage collection that starts meanwhile can wait for ever."""
-    collects = gc.isenabled()
-    try:
-        gc.disable()
-        return sys._current_frames()
-    finally:
-        if collects:
-            gc.enable()
-
-
 def used_by_other_threads(but: int | None = None) -> list[Any]:
     """The values that the user's code on other threads has in its variables, or refers to as globals."""
-    tops = [frame for thread, frame in _frames_by_thread().items() if thread not in (threading.get_ident(), but)]
+    tops = [frame for thread, frame in frames_by_thread().items() if thread not in (threading.get_ident(), but)]
     frames = [frame for top in tops for frame, _ in traceback.walk_stack(top)]
     return [
         value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import re
 import sys
@@ -152,7 +153,7 @@ def unbatched(tensor: torch.Tensor) -> torch.Tensor:
 
 def roots_of_backward(thread: int) -> list[Node]:
     """For a hook: the nodes at which the backward pass began that `thread` is running, or waiting for."""
-    frame: Any = sys._getframe() if threading.get_ident() == thread else sys._current_frames().get(thread)
+    frame: Any = sys._getframe() if threading.get_ident() == thread else frames_by_thread().get(thread)
     while frame is not None and frame.f_code.co_name != BACKWARD_ENTRY[1]:
         frame = frame.f_back
     roots = () if frame is None else frame.f_locals[frame.f_code.co_varnames[0]]
@@ -161,3 +162,14 @@ def roots_of_backward(thread: int) -> list[Node]:
 
 def result_shapes(node: Node) -> list[tuple[int, ...]]:
     return [() if each.is_nested_tensor else tuple(each.shape) for each in node._input_metadata]
+
+
+def frames_by_thread() -> dict[int, Any]:
+    """Python 3.11 holds a lock here, on which a garbage collection that starts meanwhile can wait for ever."""
+    collects = gc.isenabled()
+    try:
+        gc.disable()
+        return sys._current_frames()
+    finally:
+        if collects:
+            gc.enable()
