@@ -9,6 +9,7 @@ from flopwatch.render import summary, units
 from flopwatch.render.document import Block, Cell, Fact, Section, Table, Text
 from flopwatch.render.totals import amount, phase_totals, share
 from flopwatch.render.tree import ModuleNode, fold_repeats, walk
+from flopwatch.report.call import shape_words
 from flopwatch.report.records import PARTS, Hardware, HeldTensors, Memory, Part, Verdict
 from flopwatch.report.report import Report
 
@@ -122,7 +123,7 @@ def _chosen(memory: Memory, top: int) -> list[HeldTensors]:
 def _tensors(memory: Memory, top: int) -> Table:
     rows: list[list[Cell]] = []
     for held in _chosen(memory, top):
-        name = f"{PART_NAMES[held.part]}: {'x'.join(map(str, held.shape)) or 'scalar'} {held.dtype}"
+        name = f"{PART_NAMES[held.part]}: {shape_words(held.shape)} {held.dtype}"
         size, part = units.size(held.bytes), share(held.bytes, memory.peak_bytes)
         rows.append([name, f"{held.count:,}", size, part])
         maker = f"from {held.op}" if held.op else "there before the step"

@@ -6,7 +6,7 @@ from flopwatch.render import units
 from flopwatch.render.document import Block, Cell, Section, Table, Text
 from flopwatch.render.module_tables import Outline, outline
 from flopwatch.render.tree import ModuleNode, fold_repeats, walk
-from flopwatch.report.call import listing
+from flopwatch.report.call import listing, shape_words
 from flopwatch.report.records import MOST_SHAPED_CALLS, Shapes
 
 TITLE = "Shapes"
@@ -15,7 +15,7 @@ _NONE = "This report has none. A trace does not record them, and neither did ear
 
 
 def shapes_text(shapes: Shapes) -> str:
-    return listing(["x".join(map(str, shape)) or "scalar" for shape in shapes])
+    return listing(list(map(shape_words, shapes)))
 
 
 def calls_of(node: ModuleNode) -> list[tuple[str, str]]:

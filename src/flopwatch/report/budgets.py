@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from flopwatch.errors import InputError
-from flopwatch.report.differences import Change, Diff
+from flopwatch.report.differences import Change, Diff, grew_past
 from flopwatch.report.report import is_trace
 
 
@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
     @property
     def is_over(self) -> bool:
         (_, limit, is_growth), change = self
-        return change.delta > limit * change.old if is_growth else change.new > limit
+        return grew_past(change, limit) if is_growth else change.new > limit
 
 
 def compares_params(diff: Diff) -> bool:

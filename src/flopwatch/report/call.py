@@ -62,7 +62,7 @@ class TensorSpec:
         return self.stored_numel * _itemsize(self.dtype)
 
     def __str__(self) -> str:
-        return "x".join(map(str, self.shape)) or "scalar"
+        return shape_words(self.shape)
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +112,10 @@ def tensors_in(values: tuple[Any, ...] | list[Any]) -> Iterator[TensorSpec]:
             yield value
         elif isinstance(value, tuple | list):
             yield from tensors_in(value)
+
+
+def shape_words(shape: Shape) -> str:
+    return "x".join(map(str, shape)) or "scalar"
 
 
 def listing(tensors: Sequence[object]) -> str:

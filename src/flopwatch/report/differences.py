@@ -68,6 +68,10 @@ class Change(NamedTuple):
         return self.delta / self.old if self.old else None
 
 
+def grew_past(change: Change, limit: Fraction) -> bool:
+    return change.delta > limit * change.old
+
+
 class ModuleChange(NamedTuple):
     """An added or removed module with all its descendants, or the own figures of a module that both reports have.
 
@@ -248,7 +252,7 @@ class Diff:
                 "record_shapes=True and without CUDA graphs, or compare the reports of `flopwatch count`."
             )
         budgeted = {name: self.totals[name] for name in _BUDGETED}
-        return {name: change for name, change in budgeted.items() if change.delta > limit * change.old}
+        return {name: change for name, change in budgeted.items() if grew_past(change, limit)}
 
     def save(self, path: PathLike) -> None:
         """Write it as .md, .json, .html or .txt."""

@@ -10,6 +10,7 @@ from flopwatch.advice.step import Step
 from flopwatch.advice.work import Work
 from flopwatch.render import units
 from flopwatch.report import paths
+from flopwatch.report.call import shape_words
 from flopwatch.report.records import Memory
 
 _PIECES = 8
@@ -28,7 +29,7 @@ def logits_memory(step: Step, memory: Memory) -> Iterator[Finding]:
         title="Work out the loss in chunks",
         evidence=(
             f"Logits and the loss hold {_part_of(memory, memory.by_part['logits'])}, in tensors such as "
-            f"{'x'.join(map(str, largest.shape))} in {largest.dtype}."
+            f"{shape_words(largest.shape)} in {largest.dtype}."
         ),
         change="sum(checkpoint(loss_of, h, y, use_reentrant=False) for h, y in chunks)",
         remark=(
