@@ -24,7 +24,7 @@ from flopwatch.render.sections import report_sections
 from flopwatch.report.records import Hardware
 from flopwatch.report.report import Report, with_notes
 from flopwatch.targets.hf.config_file import check_early
-from flopwatch.targets.notation import parse_dtype, parse_input, parse_length, parse_setting
+from flopwatch.targets.notation import parse_dtype, parse_input, parse_length, parse_setting, parse_size
 
 TARGETS = """targets:
   example:gpt, example:convnet       built in
@@ -48,6 +48,7 @@ def add_model_flags(parser: argparse.ArgumentParser, seq_help: str, takes_dtype:
     model.add_argument("--batch", metavar="N", help="samples in a step (default: 1)")
     model.add_argument("--seq", metavar="N", help=seq_help)
     if takes_dtype:
+        model.add_argument("--size", metavar="PIXELS", help="an image's side, such as 512, or HEIGHTxWIDTH")
         model.add_argument("--dtype", help="of weights and inputs: fp32, bf16, fp16 or fp64 (default: the model's own)")
     model.add_argument("--trust-remote-code", action="store_true", help="run the code that an hf: config points to")
 
@@ -110,6 +111,7 @@ def model_options(options: argparse.Namespace) -> dict[str, Any]:
         "inputs": options.input,
         "settings": settings,
         "batch": None if options.batch is None else parse_length(options.batch, "--batch"),
+        "size": None if options.size is None else parse_size(options.size),
         "dtype": None if options.dtype is None else parse_dtype(options.dtype),
         "checkpointing": options.checkpointing,
         "trust_remote_code": options.trust_remote_code,

@@ -16,9 +16,9 @@ from flopwatch.report.records import Attention, Hardware
 from flopwatch.report.report import Report
 from flopwatch.state.update import check_update
 from flopwatch.targets import next_token_loss as losses
-from flopwatch.targets.measuring import measure_target
+from flopwatch.targets.measuring import Measure, measure_target
 from flopwatch.targets.notation import parse_dtype
-from flopwatch.targets.target import Inputs, Target, make_request
+from flopwatch.targets.target import Inputs, Request, Target, make_request
 
 _STAGES = {"prefill": prefill_with, "decode": decode_with}
 
@@ -50,6 +50,7 @@ def count_target(
     optimizer_in_backward: bool = False,
     mode: Literal["train", "eval"] | None = None,
     next_token_loss: bool = False,
+    size: int | tuple[int, int] | str | None = None,
 ) -> Report:
     """Build the model that `target` names, such as "hf:openai-community/gpt2", and count one step of it.
 
@@ -59,6 +60,7 @@ def count_target(
         settings: Changes to the config, or keyword arguments for the function that builds the model.
         batch: Samples in the step.
         seq: Tokens in a sample. For a decode step, the tokens that are already in the cache.
+        size: An image's side in pixels, or its height and width.
         dtype: Of weights and inputs. By default an `hf:` config's own, and otherwise the model's.
         backward: Count a training step.
         optimizer: A name such as "adamw". It implies `backward`.
@@ -75,8 +77,31 @@ def count_target(
         mode: By default the user's model keeps its own, and a library's is in train mode only for a training step.
         next_token_loss: Give a language model that returns only logits their cross-entropy. It implies `backward`.
     """
+    options = {name: value for name, value in locals().items() if name != "target"}
     if not isinstance(target, str):
         raise InputError('A target is a name, such as "torchvision:resnet50". To count a module, use flopwatch.count.')
+    return measure_target(target, *step_for(**options))
+
+
+def step_for(
+    *,
+    dtype: torch.dtype | str | None = None,
+    backward: bool = False,
+    optimizer: str | None = None,
+    checkpointing: bool = False,
+    stage: str | None = None,
+    attention: Attention = "dense",
+    memory: bool = False,
+    strict: bool = False,
+    hardware: Hardware | str | None = None,
+    precision: str | None = None,
+    chunked_loss: bool = False,
+    accumulate: int = 1,
+    optimizer_in_backward: bool = False,
+    next_token_loss: bool = False,
+    **model: Any,
+) -> tuple[Request, Measure]:
+    """From the keywords of `count_target`: what to build, and how to count a step of it."""
     training = {
         "--backward": backward,
         "--optimizer": optimizer is not None,
@@ -112,22 +137,13 @@ def count_target(
             raise InputError(f"--precision {checked.precision} has {weights} weights. Leave --dtype out.")
         dtype = weights
     request = make_request(
-        inputs=inputs,
-        settings=settings,
-        batch=batch,
-        seq=seq,
+        **model,
         dtype=dtype,
         train=trains,
-        mode=mode,
         checkpointing=checkpointing,
-        lora=lora,
-        lora_targets=lora_targets,
-        quantize=quantize,
         chunked_loss=chunked_loss,
         accumulate=accumulate,
         hardware=checked.hardware,
-        weight_free=weight_free,
-        trust_remote_code=trust_remote_code,
         spare_positions=int(stage == "decode"),
     )
 
@@ -139,7 +155,7 @@ def count_target(
             return replace(report, run=replace(report.run, recipe=f"{report.run.recipe}; {losses.RECIPE}"))
         return (count_with if stage is None else _STAGES[stage])(loaded.model, made.args, made.kwargs, options)
 
-    return measure_target(target, request, measure)
+    return request, measure
 
 
 def sweep(target: str, seqs: Iterable[int], **options: Any) -> dict[int, Report]:

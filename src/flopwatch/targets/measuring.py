@@ -54,12 +54,25 @@ _FORMS = "example:gpt, torchvision:NAME, timm:NAME, hf:ID, file.py:name, package
 
 
 def measure_target(name: str, request: Request, measure: Measure) -> Report:
+    with built_target(name, request) as target:
+        return measure_built(name, target, request, measure)
+
+
+@contextmanager
+def built_target(name: str, request: Request) -> Iterator[Target]:
+    """The model with its recipe applied, to be measured at any number of sizes."""
     with ExitStack() as undo:
         if is_library(name):
             undo.enter_context(_without_advice())
         elif request.quantize == "int8":  # It warns of a cast in each call of each layer.
             undo.enter_context(overriding(vars(logging.getLogger("bitsandbytes.autograd._functions")), disabled=True))
-        return _measure_target(name, request, measure, undo)
+        check_recipe(request)
+        target = load_target(name, request)
+        if request.mode is not None or not is_library(name):
+            target = set_mode(target, request.mode, undo)
+        with _without_advice():
+            target = prepare(target, request)
+        yield target
 
 
 @contextmanager
@@ -73,13 +86,8 @@ def _without_advice() -> Iterator[None]:
         logging.disable(before)
 
 
-def _measure_target(name: str, request: Request, measure: Measure, undo: ExitStack) -> Report:
-    check_recipe(request)
-    target = load_target(name, request)
-    if request.mode is not None or not is_library(name):
-        target = set_mode(target, request.mode, undo)
-    with _without_advice():
-        target = prepare(target, request)
+def measure_built(name: str, target: Target, request: Request, measure: Measure) -> Report:
+    """`request` may differ from the one that built the target in its inputs and their sizes."""
     inputs = target.make_inputs(replace(request, weight_free=target.weight_free))
     if request.device is not None:
         inputs = map_inputs(inputs, lambda tensor: tensor.to(request.device))
@@ -170,7 +178,7 @@ def _is_bad_input(error: Exception, target: Target, request: Request) -> bool:
     if error_texts.is_out_of_memory(error):
         return True
     if target.users_code:
-        return bool(request.inputs or request.batch or request.seq) and is_misfit(error)
+        return bool(request.inputs or request.batch or request.seq or request.size) and is_misfit(error)
     # A library's model is not the user's to debug: if it fails, it was given something that it cannot take.
     return is_misfit(error) or (failing_module(error, target.model) is not None and not is_own_fault(error))
 
@@ -185,8 +193,8 @@ def _explanation(error: Exception, name: str, target: Target, inputs: Inputs, re
         for tensor in tensors_of(value)
     ]
     module = failing_module(error, target.model)
-    chosen = {"--input": request.inputs, "--seq": request.seq, "--batch": request.batch, "--set": request.settings}
-    flags = [flag for flag, value in {**chosen, "--dtype": request.dtype}.items() if value]
+    chosen = {"--input": request.inputs, "--seq": request.seq, "--size": request.size, "--batch": request.batch}
+    flags = [flag for flag, value in {**chosen, "--set": request.settings, "--dtype": request.dtype}.items() if value]
     cure = f"Check {' and '.join(flags)}." if flags else "Give fitting shapes with --input."
     if isinstance(error, IndexError) and module and "Embedding" in module:
         cure = f"The sequence may be longer than the model has positions for. {cure}"

@@ -83,6 +83,14 @@ def parse_lengths(text: str, flag: str) -> list[int]:
     return list(dict.fromkeys(parse_length(part, flag) for part in text.split(",")))
 
 
+def parse_size(text: str) -> tuple[int, int]:
+    """An image's height and width, from 512x768, or from 512 for a square."""
+    sides = [_scaled(side, _LENGTH_UNITS) for side in re.split(r"\s*[xX\u00d7*]\s*", text.strip().removesuffix("px"))]
+    if len(sides) > 2 or not all(sides):
+        raise InputError(f"--size takes an image's side in pixels, such as 512, or HEIGHTxWIDTH, not {text!r}.")
+    return sides[0], sides[-1]
+
+
 def parse_count(text: str, flag: str) -> int:
     """A number of tokens in a data set. As in "15T tokens", the suffixes are powers of 1,000."""
     if count := _scaled(_ungrouped(text, flag), _COUNT_UNITS):

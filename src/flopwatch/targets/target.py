@@ -18,10 +18,12 @@ from flopwatch.hardware.local import system_memory
 from flopwatch.render import units
 from flopwatch.report.records import Hardware
 from flopwatch.state.walker import map_tensors, tensors_of
-from flopwatch.targets.notation import InputSpec, parse_dtype, parse_input, parse_length
+from flopwatch.targets.notation import InputSpec, parse_dtype, parse_input, parse_length, parse_size
 
 MAX_TOKENS = 2**24
 """Token ids are real tensors, even in a weight-free run."""
+
+NO_IMAGE = "--size needs an image among the inputs, and there is none. Leave it out, or give sizes with --input."
 
 _INTEGER_NAME = re.compile(r"(^|_)(ids?|idx|index|indices|tokens|labels|positions|lengths|attention_mask)$")
 _LARGEST_KEPT = 2**20
@@ -36,6 +38,8 @@ class Request:
     settings: Mapping[str, Any] = field(default_factory=dict)
     batch: int | None = None
     seq: int | None = None
+    size: tuple[int, int] | None = None
+    """An image's height and width in pixels."""
     dtype: torch.dtype | None = None
     train: bool = False
     mode: str | None = None
@@ -80,6 +84,8 @@ class Inputs:
     notes: tuple[str, ...] = ()
     towers: tuple[str, ...] = ()
     """The modules that these inputs may leave idle, outer ones first. The report names those that they do."""
+    size: tuple[int, int] | None = None
+    """The image that they stand for, as `Request.size` takes it. None leaves that to the tensors' last dimensions."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,8 +120,9 @@ def check_tokens(batch: int, seq: int) -> None:
 def make_request(
     *,
     inputs: Sequence[str] | str = (),
-    settings: Mapping[str, Any] | None,
+    settings: Mapping[str, Any] | None = None,
     dtype: object,
+    size: object = None,
     lora_targets: object = None,
     quantize: Any = None,
     **others: Any,
@@ -127,6 +134,9 @@ def make_request(
     return Request(
         inputs=tuple(map(parse_input, [inputs] if isinstance(inputs, str) else inputs)),
         settings=settings or {},
+        size=None
+        if size is None
+        else parse_size("x".join(map(str, size if isinstance(size, tuple | list) else [size]))),
         dtype=None if dtype is None else getattr(torch, parse_dtype(str(dtype))),
         lora_targets=_layer_names(lora_targets),
         quantize=quantize.strip().lower() if isinstance(quantize, str) else quantize,
@@ -193,7 +203,9 @@ def image_inputs(model: object, request: Request, *shapes: tuple[int, ...]) -> I
 
 
 def resized(inputs: Inputs, request: Request) -> Inputs:
-    """Apply `--batch` to the first dimension, and `--seq` to the second dimension of token ids and their masks."""
+    """Apply `--batch` to the first dimension, `--seq` to the second of token ids and masks, and `--size` to images."""
+    if request.size is not None:
+        inputs = _with_image_size(inputs, request.size, bool(request.weight_free))
     tensors = [tensor for tensor in tensors_of((inputs.args, inputs.kwargs)) if tensor.dim()]
     if request.batch is not None:
         if not tensors:
@@ -205,6 +217,26 @@ def resized(inputs: Inputs, request: Request) -> Inputs:
             raise InputError("--seq needs token ids among the inputs, and there are none. Give sizes with --input.")
         inputs = _resize(inputs, 1, ids.shape[1], request.seq, lambda tensor: tensor.dim() == 2)
     return inputs
+
+
+def image_size(inputs: Inputs) -> tuple[int, ...] | None:
+    """The height and width of the first image or video among the inputs. None if there is none."""
+    images = (each for each in tensors_of((inputs.args, inputs.kwargs)) if each.dim() >= 4 and each.is_floating_point())
+    return inputs.size or next((tuple(image.shape[-2:]) for image in images), None)
+
+
+def _with_image_size(inputs: Inputs, size: tuple[int, int], weight_free: bool) -> Inputs:
+    """Masks and labels that have an entry for each pixel follow the images."""
+    if (old := image_size(inputs)) is None:
+        raise InputError(NO_IMAGE)
+
+    def resize(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dim() < 3 or tensor.shape[-2:] != old or old == size:
+            return tensor
+        made = make_tensor(InputSpec((*tensor.shape[:-2], *size)), tensor.dtype, weight_free)
+        return (made if made.is_meta else made.to(tensor.device)).requires_grad_(tensor.requires_grad)
+
+    return map_inputs(inputs, resize)
 
 
 def map_inputs(inputs: Inputs, change: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:

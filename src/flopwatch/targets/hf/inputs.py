@@ -19,7 +19,7 @@ from flopwatch.errors import InputError, did_you_mean
 from flopwatch.state.walker import tensors_of
 from flopwatch.targets.failures import summary_of
 from flopwatch.targets.notation import InputSpec
-from flopwatch.targets.target import Inputs, Request, check_tokens, float_dtype, given_inputs, make_tensor
+from flopwatch.targets.target import NO_IMAGE, Inputs, Request, check_tokens, float_dtype, given_inputs, make_tensor
 from flopwatch.weight_free.run import WeightFree
 
 DEFAULT_TOKENS = 1024
@@ -69,6 +69,8 @@ def hf_inputs(model: Any, request: Request) -> Inputs:
     if _has_decoder(model, parameters) and not any(name.startswith("decoder_input") for name in kwargs):
         known = kwargs["input_ids"].shape[-1] if "input_ids" in kwargs else request.seq
         kwargs["decoder_input_ids"] = token_ids(model.config, (batch, known or _default_length(model.config, request)))
+    if request.size is not None and not any(name.startswith("pixel_values") for name in kwargs):
+        raise InputError(" ".join([*notes, NO_IMAGE]))
 
     if request.train:
         labels = {} if "labels" in kwargs else labels_for(model, kwargs, batch)
@@ -123,6 +125,8 @@ def _given(model: Any, request: Request, parameters: list[str]) -> dict[str, Any
             raise InputError(f"--input: {spec.name} takes token ids as BATCHxLENGTH, such as 1x128.")
     # Where no token ids are given, --seq is the length of the default ones.
     sized = request if any(spec.name in _SEQUENCES for spec in specs) else replace(request, seq=None)
+    if not any(len(spec.shape) >= 4 for spec in specs):  # And --size is that of the default image.
+        sized = replace(sized, size=None)
     tensors = given_inputs(model, replace(sized, inputs=specs)).kwargs
     return {
         name: token_ids(model.config, tuple(tensor.shape)).to(tensor.dtype) if name in _SEQUENCES else tensor
@@ -160,7 +164,7 @@ def default_input(model: Any, name: str, batch: int, request: Request) -> torch.
     if name.startswith("pixel_values"):
         if request.seq is not None:
             raise InputError("--seq needs text or sound among the inputs, and there is none. Give sizes with --input.")
-        shape = image_shape(model.config)
+        shape = image_shape(model.config, request)
         if frames := first_field(section(model.config, "vision_config", "encoder"), "num_frames", "frames_per_clip"):
             shape = (frames, *shape)
     elif name in ("input_values", "input_features"):
@@ -194,7 +198,7 @@ def add_tiles(model: Any, kwargs: dict[str, Any], request: Request) -> list[str]
     if "pixel_values" not in kwargs:
         # The processor pads every image to this many tiles, and the tower works on all of them.
         most = first_field(section(model.config, "vision_config"), "max_num_tiles") or 1
-        kwargs["pixel_values"] = noise(model, (batch, 1, most, *image_shape(model.config)), request)
+        kwargs["pixel_values"] = noise(model, (batch, 1, most, *image_shape(model.config, request)), request)
     if kwargs["pixel_values"].dim() != 6:
         raise InputError(f"--input: {type(model).__name__} takes pixel_values as BATCHxIMAGESxTILESx3xHEIGHTxWIDTH.")
     _, images, tiles = kwargs["pixel_values"].shape[:3]
@@ -205,9 +209,10 @@ def add_tiles(model: Any, kwargs: dict[str, Any], request: Request) -> list[str]
     return [f"Each sequence attends to {held} of {tiles} tiles, which takes none of its tokens."]
 
 
-def image_shape(config: Any) -> tuple[int, ...]:
+def image_shape(config: Any, request: Request) -> tuple[int, ...]:
     vision = section(config, "vision_config", "encoder", "backbone_config")
-    size = first_field(vision, "image_size", "crop_size") or first_field(config, "image_size") or _IMAGE_SIDE
+    own = first_field(vision, "image_size", "crop_size") or first_field(config, "image_size")
+    size = request.size or own or _IMAGE_SIDE
     if isinstance(size, dict):
         size = (size["height"], size["width"])
     sides = (size, size) if isinstance(size, int) else tuple(size)
@@ -290,13 +295,14 @@ def _layouts(model: Any, batch: int, request: Request) -> Iterator[dict[str, tor
     """The ways in which processors hand over one image a sample: as flat patches, whole, or in tiles."""
     parameters = inspect.signature(model.forward).parameters
     vision = section(model.config, "vision_config")
-    channels, *sides = image_shape(model.config)
+    channels, *sides = image_shape(model.config, request)
     patch = first_field(vision, "patch_size", "spatial_patch_size")
     if "image_grid_thw" in parameters and isinstance(patch, int):
         width = channels * (first_field(vision, "temporal_patch_size") or 1) * patch**2
-        grid = {"image_grid_thw": torch.tensor([[1, _FREE_SIDE_PATCHES, _FREE_SIDE_PATCHES]] * batch)}
+        down, across = (side // patch for side in request.size) if request.size else (_FREE_SIDE_PATCHES,) * 2
+        grid = {"image_grid_thw": torch.tensor([[1, down, across]] * batch)}
         for patch_shape in ((width,), (channels, patch, patch)):
-            yield {"pixel_values": noise(model, (batch * _FREE_SIDE_PATCHES**2, *patch_shape), request), **grid}
+            yield {"pixel_values": noise(model, (batch * down * across, *patch_shape), request), **grid}
     for tiles in ((), *((count,) for count in range(1, _MOST_TILES + 1))):
         pixels = {"pixel_values": noise(model, (batch, *tiles, channels, *sides), request)}
         yield pixels
