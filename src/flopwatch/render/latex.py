@@ -1,0 +1,98 @@
+"""Text and tables for a paper. They compile with pdfLaTeX and no package but booktabs, in any font encoding."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from flopwatch.render.document import Cell, Table, as_text, printable
+
+_GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi"
+_CAPITALS = "Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"
+_SYMBOLS = {
+    **{each: f"\\{each}" for each in "_%&#${}"},
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\`{}",
+    '"': "''",
+    # After the \\ that ends a row, these would be read as its arguments.
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "\u00d7": r"$\times$",
+    "\u00b1": r"$\pm$",
+    "\u00b7": r"$\cdot$",
+    "\u00b2": r"\textsuperscript{2}",
+    "\u00b3": r"\textsuperscript{3}",
+    "\u2020": r"\dag{}",
+    "\u2013": "--",
+    "\u2014": "---",
+    "\u2018": "`",
+    "\u2019": "'",
+    "\u201c": "``",
+    "\u201d": "''",
+    "\u00df": r"\ss{}",
+    "\u00e6": r"\ae{}",
+    "\u00c6": r"\AE{}",
+    "\u00f8": r"\o{}",
+    "\u00d8": r"\O{}",
+    "\u0142": r"\l{}",
+    "\u0141": r"\L{}",
+    **{
+        unicodedata.lookup(
+            f"GREEK {'SMALL' if name.islower() else 'CAPITAL'} LETTER {name.upper().replace('LAMBDA', 'LAMDA')}"
+        ): f"$\\{name}$"
+        for name in f"{_GREEK} omega {_CAPITALS}".split()
+    },
+}
+_ACCENTS = dict(
+    zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327", "`'^~=u.\"rHvc", strict=True)
+)
+
+
+def escape(text: str) -> str:
+    """Prints as it reads. A character that LaTeX's own fonts lack is spelled out, as [U+6A21]."""
+    # Two hyphens would be set as a dash.
+    apart = re.split(r"(?<=-)(?=-)", unicodedata.normalize("NFC", printable(text)))
+    return "{}".join("".join(map(_character, part)) for part in apart)
+
+
+def _character(character: str) -> str:
+    if character in _SYMBOLS or character.isascii():
+        return _SYMBOLS.get(character, character)
+    letter, *marks = unicodedata.normalize("NFKD", character)
+    if not marks and letter != character:
+        return _character(letter)
+    if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
+        return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
+    return f"{{[}}U+{ord(character):04X}{{]}}"
+
+
+def table_of(table: Table, caption: str, label: str) -> str:
+    """A floating booktabs table, for `\\input`. `label` keeps only the characters that are safe in one."""
+    setting = "".join("l" if index in table.text_columns else "r" for index in range(len(table.headers)))
+    lines = [
+        r"% Needs \usepackage{booktabs}",
+        r"\begin{table}",
+        r"  \centering",
+        f"  \\caption{{{escape(caption)}}}",
+        f"  \\label{{{re.sub(r'[^A-Za-z0-9:-]+', '-', label)}}}",
+        f"  \\begin{{tabular}}{{{setting}}}",
+        r"    \toprule",
+        _line(table.headers),
+        r"    \midrule",
+        *map(_line, table.rows),
+        r"    \bottomrule",
+        r"  \end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _line(cells: Sequence[Cell]) -> str:
+    return f"    {' & '.join(escape(as_text(cell).text) for cell in cells)} \\\\"
