@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from flopwatch.importers.trace.ranks import read_traces
     from flopwatch.planning.budget import TrainingCost, fits, training_cost
     from flopwatch.planning.fitting.fit import fit
+    from flopwatch.planning.formulas.deriving import formula
+    from flopwatch.planning.formulas.formula import Formula
     from flopwatch.planning.inference import decode, prefill
     from flopwatch.planning.targets import count_target, sweep
     from flopwatch.report.saved import load
@@ -34,6 +36,7 @@ __all__ = [
     "Cost",
     "Counter",
     "FlopwatchError",
+    "Formula",
     "Hardware",
     "InputError",
     "Monitor",
@@ -53,6 +56,7 @@ __all__ = [
     "diff",
     "fit",
     "fits",
+    "formula",
     "load",
     "prefill",
     "profile",
@@ -82,6 +86,8 @@ _HOMES = {
     "prefill": "planning.inference",
     "decode": "planning.inference",
     "fit": "planning.fitting.fit",
+    "formula": "planning.formulas.deriving",
+    "Formula": "planning.formulas.formula",
     "fits": "planning.budget",
     "training_cost": "planning.budget",
     "TrainingCost": "planning.budget",

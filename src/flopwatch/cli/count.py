@@ -3,6 +3,7 @@
 examples:
   flopwatch count torchvision:resnet50 --backward
   flopwatch count hf:openai-community/gpt2 --seq 1024 -o gpt2.json
+  flopwatch count hf:config.json --backward --formula
   flopwatch count hf:config.json --decode --seq 1k,8k,128k --hardware h100-sxm
   flopwatch count hf:config.json --optimizer adamw --seq 8k --tokens 15T --mfu 0.4 --hardware h100-sxm
   flopwatch count hf:config.json --optimizer adamw --lora 16 --quantize nf4 --checkpointing --hardware rtx-4090
@@ -37,6 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("decode", "generate one token, after --seq tokens in the KV cache"),
     ):
         stage.add_argument(f"--{name}", dest="stage", action="store_const", const=name, help=text)
+    planning.add_argument(
+        "--formula", action="store_true", help="give MACs as a polynomial in the batch and the length or image size"
+    )
     planning.add_argument("--tokens", metavar="N", help="scale a training step to a whole run, such as 15T")
     planning.add_argument("--mfu", metavar="SHARE", help="with --tokens and --hardware: device-hours at this MFU")
     weights = planning.add_mutually_exclusive_group()
@@ -49,6 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.formula:
+        return _run_formula(options)
     model, recipe = model_options(options), recipe_options(options)
     seqs: list[int | None] = [None] if options.seq is None else [*parse_lengths(options.seq, "--seq")]
     tokens, mfu = _training_run(options)
@@ -87,6 +93,27 @@ def run(options: argparse.Namespace) -> int:
         output.deliver(reports[seqs[0]], Section("The whole training run", [facts]), note)
     else:
         output.deliver(reports[seqs[0]])
+    return 0
+
+
+def _run_formula(options: argparse.Namespace) -> int:
+    from flopwatch.planning.formulas.views import check_formula_file
+
+    for flag in ("memory", "hardware", "tokens", "mfu", "shapes"):
+        if getattr(options, flag):
+            raise InputError(f"--formula gives MACs alone, at any size. Leave out --{flag}, or count without it.")
+    seqs = [None] if options.seq is None else parse_lengths(options.seq, "--seq")
+    if len(seqs) > 1:
+        raise InputError("--formula covers all lengths. Give --seq one, at which to show the FLOPs per token, or none.")
+    step = {name: getattr(options, name) for name in ("backward", "optimizer", "stage", "attention", "weight_free")}
+    step |= model_options(options) | recipe_options(options)
+    output = Output.from_options(options, check_formula_file)
+    with working(f"Deriving the formula of {options.target}"):
+        from flopwatch.planning.formulas.deriving import formula
+        from flopwatch.planning.formulas.formula import view_of
+
+        view = view_of(formula(options.target, seq=seqs[0], **step), output.depth)
+    output.deliver_sections(view.sections(), view.save, [view.report])
     return 0
 
 

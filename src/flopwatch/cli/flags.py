@@ -15,7 +15,7 @@ from typing import Any
 
 from flopwatch.cli import say, show_sections
 from flopwatch.errors import InputError, UncountedError
-from flopwatch.files import check_outputs, will_write
+from flopwatch.files import check_outputs, check_writable, will_write
 from flopwatch.hardware import resolve
 from flopwatch.hardware.precisions import PRECISIONS, precision_named
 from flopwatch.render import formats
@@ -49,6 +49,7 @@ def add_model_flags(parser: argparse.ArgumentParser, seq_help: str, takes_dtype:
     model.add_argument("--seq", metavar="N", help=seq_help)
     if takes_dtype:
         model.add_argument("--size", metavar="PIXELS", help="an image's side, such as 512, or HEIGHTxWIDTH")
+        model.add_argument("--steps", metavar="N", help="a diffusers pipeline's denoising steps (default: its own)")
         model.add_argument("--dtype", help="of weights and inputs: fp32, bf16, fp16 or fp64 (default: the model's own)")
     model.add_argument("--trust-remote-code", action="store_true", help="run the code that an hf: config points to")
 
@@ -112,6 +113,7 @@ def model_options(options: argparse.Namespace) -> dict[str, Any]:
         "settings": settings,
         "batch": None if options.batch is None else parse_length(options.batch, "--batch"),
         "size": None if options.size is None else parse_size(options.size),
+        "steps": None if options.steps is None else parse_length(options.steps, "--steps"),
         "dtype": None if options.dtype is None else parse_dtype(options.dtype),
         "checkpointing": options.checkpointing,
         "trust_remote_code": options.trust_remote_code,
@@ -158,10 +160,11 @@ class Output:
     shapes: bool = False
 
     @classmethod
-    def from_options(cls, options: argparse.Namespace) -> Output:
+    def from_options(cls, options: argparse.Namespace, check: Callable[[str], str] = formats.check_output) -> Output:
         """Refuses a file that cannot or must not be written, or an unknown device, before any slow work is spent."""
         for file in options.output:
-            will_write(file, f"the report as {formats.check_output(file)}")
+            check_writable(file)
+            will_write(file, f"the report as {check(file)}")
         hardware = None if options.hardware is None else resolve(options.hardware)
         return cls(tuple(options.output), options.depth, options.top, hardware, options.strict, options.shapes)
 

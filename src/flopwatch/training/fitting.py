@@ -12,9 +12,12 @@ from collections.abc import Mapping, Sequence
 from operator import mul
 from typing import NamedTuple
 
+from flopwatch.planning.formulas.polynomials import least_squares
+
 Shapes = tuple[tuple[int, ...], ...]
 
 _EXACT = 1e-9
+_FINENESS = 64
 _MAX_INPUTS = 8
 
 
@@ -27,7 +30,7 @@ class _Term(NamedTuple):
     per_sample: bool = False
     """Only the input's samples."""
 
-    def at(self, shapes: Shapes) -> float:
+    def at(self, shapes: Shapes) -> int:
         own = shapes[self.tensor]
         size = math.prod(own[:1] if self.per_sample else own)
         if self.other is None:
@@ -42,16 +45,18 @@ class Curve:
     def __init__(self, flops: Mapping[Shapes, int]) -> None:
         points = {shapes: count for shapes, count in flops.items() if count}
         self._factors: dict[_Term, float] = {}
-        columns: dict[_Term, list[float]] = {}
+        columns: dict[_Term, list[int]] = {}
+        # Whole numbers that bring all the FLOPs to about one value, so that each point's relative error counts.
+        weights = {shapes: _FINENESS * max(points.values()) // count for shapes, count in points.items()}
+        target = [weight * points[shapes] for shapes, weight in weights.items()]
         best = math.inf
         # A richer family must earn its place, since few points are easily fitted by chance.
         for family in _families(list(points)) if points else ():
             for term in family:
-                # Divided by the FLOPs, so that each point's relative error counts.
-                column = [term.at(shapes) / count for shapes, count in points.items()]
+                column = [weight * term.at(shapes) for shapes, weight in weights.items()]
                 if any(column) and not any(_are_parallel(column, other) for other in columns.values()):
                     columns[term] = column
-            factors, error = _non_negative_fit(columns, len(points))
+            factors, error = _non_negative_fit(columns, target)
             if error < best / 2:
                 self._factors, best = factors, error
             if best < _EXACT:
@@ -77,13 +82,14 @@ def _families(known: list[Shapes]) -> list[list[_Term]]:
     return [[_Term(index) for index in inputs], own, rest, between]
 
 
-def _are_parallel(first: Sequence[float], second: Sequence[float]) -> bool:
-    return _dot(first, second) ** 2 > (1 - 1e-12) * _dot(first, first) * _dot(second, second)
+def _are_parallel(first: Sequence[int], second: Sequence[int]) -> bool:
+    return _dot(first, second) ** 2 == _dot(first, first) * _dot(second, second)
 
 
-def _non_negative_fit(columns: dict[_Term, list[float]], points: int) -> tuple[dict[_Term, float], float]:
-    """Lawson and Hanson's method, for a target of ones. In plain Python, so that no count sees an operator of ours."""
+def _non_negative_fit(columns: dict[_Term, list[int]], target: list[int]) -> tuple[dict[_Term, float], float]:
+    """Lawson and Hanson's method, with its relative error. In plain Python, so that no count sees it."""
     factors: dict[_Term, float] = {}
+    points = len(target)
     residual = [1.0] * points
     for _ in range(3 * len(columns)):
         gains = {
@@ -93,35 +99,17 @@ def _non_negative_fit(columns: dict[_Term, list[float]], points: int) -> tuple[d
             break
         factors[max(gains, key=gains.__getitem__)] = 0.0
         while factors:
-            free = dict(zip(factors, _least_squares([columns[term] for term in factors]), strict=True))
+            solved = least_squares([columns[term] for term in factors], target)
+            free = dict(zip(factors, map(float, solved), strict=True))
             steps = {term: old / (old - free[term] or 1) for term, old in factors.items() if free[term] <= 0}
             if not steps:
                 factors = free
                 break
             first = min(steps, key=steps.__getitem__)
             factors = {term: old + steps[first] * (free[term] - old) for term, old in factors.items() if term != first}
-        residual = [1 - sum(factor * columns[term][row] for term, factor in factors.items()) for row in range(points)]
+        sums = (sum(factor * columns[term][row] for term, factor in factors.items()) for row in range(points))
+        residual = [1 - found / wanted for found, wanted in zip(sums, target, strict=True)]
     return factors, math.hypot(*residual)
-
-
-def _least_squares(columns: list[list[float]]) -> list[float]:
-    """By Gram-Schmidt. A column that the others span gets 0."""
-    basis: list[list[float]] = []
-    upper: list[list[float]] = []
-    for column in columns:
-        rest, shares = column, []
-        for unit in basis:
-            shares.append(share := _dot(unit, rest))
-            rest = [value - share * part for value, part in zip(rest, unit, strict=True)]
-        length = math.hypot(*rest)
-        length = length if length > _EXACT * math.hypot(*column) else math.inf
-        basis.append([value / length for value in rest])
-        upper.append([*shares, length])
-    factors = [0.0] * len(columns)
-    for row in reversed(range(len(columns))):
-        later = sum(upper[column][row] * factors[column] for column in range(row + 1, len(columns)))
-        factors[row] = (sum(basis[row]) - later) / upper[row][row]
-    return factors
 
 
 def _dot(first: Sequence[float], second: Sequence[float]) -> float:
