@@ -100,10 +100,13 @@ def test_timm():
     [
         ("torchvision:resnet18", "torchvision", "vision"),
         ("timm:resnet18", "timm", "vision"),
-        ("hf:a/b", "transformers", "hf"),
+        ("hf:a/b", "huggingface_hub", "hf"),
+        ("hf:config.json", "transformers", "hf"),
     ],
 )
 def test_a_missing_extra_is_named(monkeypatch, target, module, extra):
+    with open("config.json", "w") as file:
+        file.write('{"model_type": "gpt2"}')
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delitem(sys.modules, "flopwatch.targets.hf.model", raising=False)
 

@@ -20,7 +20,7 @@ from flopwatch.targets.notation import parse_length
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser, seq_help="tokens in a sample, such as 512 or 4k", takes_dtype=False)
-    parser.set_defaults(size=None, dtype=None, checkpointing=False)  # Each recipe has its own.
+    parser.set_defaults(size=None, steps=None, dtype=None, checkpointing=False)  # Each recipe has its own.
     recipes = parser.add_argument_group("device and recipes")
     recipes.add_argument("--hardware", required=True, metavar="DEVICE", help="such as rtx-4090 (`flopwatch hardware`)")
     recipes.add_argument("--lora", default="16", metavar="RANK", help="of the LoRA and QLoRA rows (default: 16)")
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     model = model_options(options)
-    del model["dtype"], model["size"], model["checkpointing"]
+    del model["dtype"], model["size"], model["steps"], model["checkpointing"]
     seq = None if options.seq is None else parse_length(options.seq, "--seq")
     lora = parse_length(options.lora, "--lora")
     for file in options.output:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,8 @@ from flopwatch.report.records import Attention, Hardware
 from flopwatch.report.report import Report, with_notes
 from flopwatch.state.step import FORWARD, Step
 from flopwatch.torch_internals.error_texts import reads_meta_values
+from flopwatch.weight_free.errors import UnknownIndexError
+from flopwatch.weight_free.list_indices import KnownListIndices
 from flopwatch.weight_free.run import WeightFree, current_weight_free
 
 Backward = bool | Callable[[Any], Tensor]
@@ -99,11 +101,19 @@ def count_with(
     options: Options,
     stacklevel: int = 3,
     kind: str = FORWARD,
+    observers: Callable[[], Iterable[Observer]] = tuple,
 ) -> Report:
-    step = Step(model, args, kwargs, options, kind)
-    with entered(step):
-        report = count_step(step)
-    report = described(report, step)
+    def attempt(mode: AbstractContextManager[Any]) -> Report:
+        step = Step(model, args, kwargs, options, kind)
+        with entered(step), mode:
+            report = count_step(step, observers)
+        return described(report, step)
+
+    report = None
+    with suppress(UnknownIndexError):
+        report = attempt(nullcontext())
+    if report is None:
+        report = attempt(KnownListIndices())
     announce_uncounted(report, options.strict, stacklevel)
     return report
 

@@ -51,6 +51,7 @@ def count_target(
     mode: Literal["train", "eval"] | None = None,
     next_token_loss: bool = False,
     size: int | tuple[int, int] | str | None = None,
+    steps: int | None = None,
 ) -> Report:
     """Build the model that `target` names, such as "hf:openai-community/gpt2", and count one step of it.
 
@@ -61,6 +62,7 @@ def count_target(
         batch: Samples in the step.
         seq: Tokens in a sample. For a decode step, the tokens that are already in the cache.
         size: An image's side in pixels, or its height and width.
+        steps: The denoising steps of a diffusers pipeline. By default its own number.
         dtype: Of weights and inputs. By default an `hf:` config's own, and otherwise the model's.
         backward: Count a training step.
         optimizer: A name such as "adamw". It implies `backward`.
@@ -153,7 +155,8 @@ def step_for(
             options = replace(options, backward=losses.next_token_loss(loaded.model, made), says_recipe=True)
             report = count_with(loaded.model, made.args, made.kwargs, options)
             return replace(report, run=replace(report.run, recipe=f"{report.run.recipe}; {losses.RECIPE}"))
-        return (count_with if stage is None else _STAGES[stage])(loaded.model, made.args, made.kwargs, options)
+        count = (loaded.count_steps or count_with) if stage is None else _STAGES[stage]
+        return count(loaded.model, made.args, made.kwargs, options)
 
     return request, measure
 

@@ -23,6 +23,9 @@ def enable_checkpointing(model: Any) -> str:
         enable({"use_reentrant": False})
         model.train()  # The switch does nothing in eval mode.
         return OWN_SWITCH
+    if getattr(model, "_supports_gradient_checkpointing", False):  # As diffusers spells it.
+        model.enable_gradient_checkpointing()
+        return OWN_SWITCH
     if hasattr(model, "set_grad_checkpointing"):
         with suppress(AssertionError):  # How a timm model says that it has none.
             model.set_grad_checkpointing()

@@ -92,7 +92,7 @@ def _has_weights(module: nn.Module) -> bool:
 
 def _follow_a_call(model: nn.Module, target: Target, request: Request) -> tuple[set[Any], set[nn.Module]]:
     """The layers whose results reach the output and no other layer with weights, and all the modules that ran."""
-    inputs = target.make_inputs(replace(request, weight_free=True))
+    inputs = target.make_inputs(replace(request, weight_free=True, steps=2 if target.count_steps else None))
     called: set[nn.Module] = set()
     makers: dict[Any, nn.Module] = {}
     feeding: set[nn.Module] = set()

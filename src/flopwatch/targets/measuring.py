@@ -46,7 +46,7 @@ LIBRARIES = {
     "example": "examples:load",
     "torchvision": "vision:load_torchvision",
     "timm": "vision:load_timm",
-    "hf": "hf.model:load",
+    "hf": "hf.loading:load",
 }
 """Each prefix, and the function of this package that builds its models."""
 
@@ -208,6 +208,8 @@ def _explanation(error: Exception, name: str, target: Target, inputs: Inputs, re
 def load_target(name: str, request: Request) -> Target:
     """The model that a name such as "torchvision:resnet50" stands for, in the requested dtype and on its device."""
     target = _load(name, request)
+    if request.steps is not None and target.count_steps is None:
+        raise InputError(f"--steps is for a diffusers pipeline, and {name} is none. Leave it out.")
     if isinstance(target.model, torch.nn.Module):
         if request.dtype is not None and not name.startswith("hf:"):  # Transformers keeps some weights in float32.
             _cast(target.model, request.dtype)

@@ -17,6 +17,7 @@ from flopwatch.errors import InputError
 from flopwatch.hardware.local import system_memory
 from flopwatch.render import units
 from flopwatch.report.records import Hardware
+from flopwatch.report.report import Report
 from flopwatch.state.walker import map_tensors, tensors_of
 from flopwatch.targets.notation import InputSpec, parse_dtype, parse_input, parse_length, parse_size
 
@@ -40,6 +41,8 @@ class Request:
     seq: int | None = None
     size: tuple[int, int] | None = None
     """An image's height and width in pixels."""
+    steps: int | None = None
+    """Of a diffusion pipeline."""
     dtype: torch.dtype | None = None
     train: bool = False
     mode: str | None = None
@@ -60,7 +63,8 @@ class Request:
     """How many of the model's positions a default length must leave for tokens still to come."""
 
     def __post_init__(self) -> None:
-        for flag, size in (("--batch", self.batch), ("--seq", self.seq), ("--lora", self.lora)):
+        sizes = {"--batch": self.batch, "--seq": self.seq, "--lora": self.lora, "--steps": self.steps}
+        for flag, size in sizes.items():
             if size is not None and (not isinstance(size, int) or size < 1):
                 raise InputError(f"{flag} takes a whole number of 1 or more, not {size!r}.")
         check_tokens(self.batch or 1, self.seq or 1)
@@ -103,6 +107,8 @@ class Target:
     """The `quantization_config` of a model that was built without it."""
     is_quantized: bool = False
     """By the recipe, so that it can train only with adapters."""
+    count_steps: Callable[..., Report] | None = None
+    """For a pipeline: takes the place of `count_with`, and does not run each of its like steps."""
 
     def after(self, words: str, *notes: str) -> Target:
         """With one more part of the recipe, if there are words for it, and what the report has to say of that."""
@@ -128,7 +134,7 @@ def make_request(
     **others: Any,
 ) -> Request:
     """A request from shapes, sizes and names as people type them."""
-    for name in ("batch", "seq", "lora"):
+    for name in ("batch", "seq", "lora", "steps"):
         if isinstance(others.get(name), str):
             others[name] = parse_length(others[name], f"--{name}")
     return Request(

@@ -35,6 +35,10 @@ class NeedsRealRunError(InputError):
     """The model is fine, but it cannot be followed from shapes alone."""
 
 
+class UnknownIndexError(NeedsRealRunError):
+    """Known values were lost to an index with unknown ones, which may have been a Python list."""
+
+
 class CannotKnowError(Exception):
     """Raised where the cause is seen. The message completes "<module> at <line> ..."."""
 

@@ -40,7 +40,7 @@ from flopwatch.torch_internals.tensors import (
 from flopwatch.weight_free import assumptions, flash_kernels, kernels
 from flopwatch.weight_free.autocast import Autocast
 from flopwatch.weight_free.composites import decompose
-from flopwatch.weight_free.errors import CannotKnowError, located, needs_values
+from flopwatch.weight_free.errors import CannotKnowError, UnknownIndexError, located, needs_values
 from flopwatch.weight_free.known_values import CPU, META, Drawing, KnownValues, Layout
 from flopwatch.weight_free.survivors import Survivors
 
@@ -69,6 +69,7 @@ class _Traits:
         self.is_aten = name.startswith("aten::")
         self.is_literal = name == "aten::lift_fresh"
         self.is_empty = name == "aten::empty"
+        self.is_indexing = name in ("aten::index", "aten::index_put_", "aten::_index_put_impl_")
         self.is_copy = name == "aten::_to_copy"
         self.takes_device = "device" in operator.argument_names
         self.changes_layout = torch.Tag.inplace_view in tags or name in ("aten::set_", "aten::resize_")
@@ -108,6 +109,7 @@ class Executor(Mode):
         self.autocast = Autocast()
         self.refusals: list[str] = []
         """A run that ends well in spite of one has caught it."""
+        self.met_unknown_index = False
         self.progress = Progress()
         self.call_key: Hashable | None = None
         self._calls = 0
@@ -160,7 +162,7 @@ class Executor(Mode):
         error = located(cause, self.models)
         if not is_reading_facts():
             self.refusals.append(str(error).splitlines()[0])
-        return error
+        return UnknownIndexError(str(error)) if self.met_unknown_index else error
 
     def read(self, tensor: torch.Tensor, reader: Callable[[torch.Tensor], Any], what: str) -> Any:
         """Give a real copy of any plain tensor to code that reads memory without an operator."""
@@ -213,6 +215,8 @@ class Executor(Mode):
             kwargs = {**kwargs, "device": META}
 
         values = self.values
+        if traits.is_indexing and values.are_known(tensors[:1]) and not values.are_known(flat_tensors(args[1])):
+            self.met_unknown_index = True
         result = NotImplemented if traits.kernel is None else traits.kernel(values, operator, args, kwargs)
         if result is NotImplemented:
             signature = tuple(key)

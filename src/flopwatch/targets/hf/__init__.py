@@ -1,1 +1,1 @@
-"""The `hf:` targets: a Transformers model built from its configuration alone."""
+"""The `hf:` targets: a model of Transformers or diffusers, built from its configuration alone."""

@@ -1,9 +1,10 @@
-"""Finds, reads and checks a config.json: a file, a folder or a hub id. Needs neither torch nor Transformers."""
+"""Finds, reads and checks a config.json: a file, a folder or a hub id. Needs no torch and no model library."""
 
 from __future__ import annotations
 
 import json
 import os
+import posixpath
 import re
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from typing import Any
 from flopwatch.errors import InputError
 from flopwatch.files import check_name, will_read
 
+CONFIG, INDEX = "config.json", "model_index.json"
+"""A model's file, and that of a diffusers pipeline."""
 MAX_FILE_BYTES = 32 * 2**20
 _OR_LOCAL = "or point hf: at a local config.json"
 # Each of these makes Python objects, which the meta device does not make free.
@@ -24,14 +27,35 @@ def locate(name: str) -> Path:
     check_name(name, "read")
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
-        if not os.path.isfile(path / "config.json"):
-            raise InputError(f"The folder {name} has no config.json. Name the folder or file that holds the config.")
-        return path / "config.json"
+        if found := beside(name, CONFIG) or beside(name, INDEX):
+            return found
+        raise InputError(f"The folder {name} has no config.json. Name the folder or file that holds the config.")
     if os.path.isfile(path):
         return path
-    if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?", name):
+    if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+(/\w[\w.-]*)?)?(@[\w./-]+)?", name):
         raise InputError(f"There is no file or folder {name}. Give a path that exists, or a hub id: hf:OWNER/MODEL.")
-    return _fetch(name)
+    try:
+        return _fetch(name, CONFIG)
+    except _NoSuchFileError:
+        if index := beside(name, INDEX):
+            return index
+        raise
+
+
+def beside(name: str, file: str) -> Path | None:
+    """Another file, by its path from the folder that holds the configuration of `name`. None if there is none."""
+    path = Path(os.path.expanduser(name))
+    if os.path.exists(path):
+        found = (path if os.path.isdir(path) else path.parent) / file
+        return found if os.path.isfile(found) else None
+    try:
+        return _fetch(name, file)
+    except _NoSuchFileError:
+        return None
+
+
+def is_diffusers(fields: dict[str, Any]) -> bool:
+    return "_class_name" in fields and ("_diffusers_version" in fields or "model_type" not in fields)
 
 
 def read(path: Path, name: str) -> dict[str, Any]:
@@ -102,13 +126,22 @@ def _special_float(fields: dict[str, Any]) -> Any:
     return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
-def _fetch(name: str) -> Path:
+class _NoSuchFileError(InputError):
+    """The repository may have other files, on the hub or in the cache."""
+
+
+def _fetch(name: str, file: str) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
-    repository, _, revision = name.partition("@")
+    place, _, revision = name.partition("@")
+    parts = place.split("/")
+    repository, file = "/".join(parts[:2]), posixpath.normpath("/".join([*parts[2:], file]))
+    if file.startswith(".."):
+        raise _NoSuchFileError(f"{file} is outside {repository}.")
+    kind = InputError
     try:
-        cached_only = not _hub_answers(repository, revision or None)
-        return Path(hf_hub_download(repository, "config.json", revision=revision or None, local_files_only=cached_only))
+        cached_only = not _hub_answers(repository, file, revision or None)
+        return Path(hf_hub_download(repository, file, revision=revision or None, local_files_only=cached_only))
     except errors.GatedRepoError:
         problem = (
             f"{repository} is gated. Accept its terms at https://huggingface.co/{repository} and run `hf auth login`"
@@ -118,21 +151,22 @@ def _fetch(name: str) -> Path:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         problem = f"There is no folder or hub model {repository}. Check the name, run `hf auth login` if it is private"
     except errors.LocalEntryNotFoundError as error:
-        problem = _unreachable(repository, error.__cause__)
+        kind, problem = _NoSuchFileError, _unreachable(repository, error.__cause__)
     except errors.EntryNotFoundError:
-        problem = f"{repository} has no config.json, so it is no Transformers model. Name its base model"
+        kind = _NoSuchFileError
+        problem = f"{repository} has no {file}, so it is no Transformers or diffusers model. Name its base model"
     except PermissionError as error:
         problem = f"Cannot write the hub's cache at {error.filename}. Set HF_HOME to a folder of your own"
     except Exception as error:  # Which HTTP library raises here depends on the client's release.
         problem = _unreachable(repository, error)
-    raise InputError(f"{problem}, {_OR_LOCAL}.")
+    raise kind(f"{problem}, {_OR_LOCAL}.")
 
 
-def _hub_answers(repository: str, revision: str | None) -> bool:
+def _hub_answers(repository: str, file: str, revision: str | None) -> bool:
     """One try, since with no network a download retries in silence for most of a minute."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
-    url = hf_hub_url(repository, "config.json", revision=revision)
+    url = hf_hub_url(repository, file, revision=revision)
     try:
         get_hf_file_metadata(url)
     except Exception as error:

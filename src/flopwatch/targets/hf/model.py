@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,16 +45,15 @@ _LOAD_OPTIONS = (
 )
 
 
-def load(source: str, request: Request) -> Target:
+def load(source: str, fields: dict[str, Any], request: Request) -> Target:
     name = f"hf:{source}"
     if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
         raise InputError(
             f"{name} needs Transformers 4.57 or newer, and this is {transformers.__version__}. Upgrade it, or build "
             "the model in Python and name that (file.py:name)."
         )
-    path = config_file.locate(source)
-    origin = str(path.parent) if os.path.exists(os.path.expanduser(source)) else source.partition("@")[0]
-    fields = config_file.read(path, name)
+    local = Path(os.path.expanduser(source))
+    origin = str(local if local.is_dir() else local.parent) if os.path.exists(local) else source.partition("@")[0]
     config = _make_config(name, origin, fields, request.settings, request.trust_remote_code)
     # Not from the config, which in release 4 may answer with its text model's.
     named = next(iter(fields.get("architectures") or ()), None)
