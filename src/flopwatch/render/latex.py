@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 from flopwatch.render.document import Cell, Table, as_text, printable
 
+_ROWS_ON_A_PAGE = 35
+
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi"
 _CAPITALS = "Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"
 _SYMBOLS = {
@@ -55,6 +57,10 @@ _ACCENTS = dict(
 )
 
 
+class Math(str):
+    """A cell of flopwatch's own making, which is set in math mode as it is."""
+
+
 def escape(text: str) -> str:
     """Prints as it reads. A character that LaTeX's own fonts lack is spelled out, as [U+6A21]."""
     # Two hyphens would be set as a dash.
@@ -73,26 +79,33 @@ def _character(character: str) -> str:
     return f"{{[}}U+{ord(character):04X}{{]}}"
 
 
-def table_of(table: Table, caption: str, label: str) -> str:
-    """A floating booktabs table, for `\\input`. `label` keeps only the characters that are safe in one."""
+def table_of(table: Table, caption: str, label: str, notes: Sequence[str] = ()) -> str:
+    """A floating booktabs table, for `\\input`, or several where a page would not hold it. The notes end it."""
     setting = "".join("l" if index in table.text_columns else "r" for index in range(len(table.headers)))
-    lines = [
-        r"% Needs \usepackage{booktabs}",
-        r"\begin{table}",
-        r"  \centering",
-        f"  \\caption{{{escape(caption)}}}",
-        f"  \\label{{{re.sub(r'[^A-Za-z0-9:-]+', '-', label)}}}",
-        f"  \\begin{{tabular}}{{{setting}}}",
-        r"    \toprule",
-        _line(table.headers),
-        r"    \midrule",
-        *map(_line, table.rows),
-        r"    \bottomrule",
-        r"  \end{tabular}",
-        r"\end{table}",
-    ]
+    safe_label = re.sub(r"[^A-Za-z0-9:_-]+", "-", label)
+    lines = [r"% Needs \usepackage{booktabs}"]
+    for start in range(0, len(table.rows), _ROWS_ON_A_PAGE):
+        is_last = start + _ROWS_ON_A_PAGE >= len(table.rows)
+        captions = [f"  \\caption{{{escape(caption)}}}", f"  \\label{{{safe_label}}}"]
+        lines += [
+            r"\begin{table}",
+            r"  \centering\small",
+            *([f"  \\caption{{Table~\\ref{{{safe_label}}}, continued.}}"] if start else captions),
+            r"  \medskip",
+            f"  \\begin{{tabular}}{{{setting}}}",
+            r"    \toprule",
+            _line(table.headers),
+            r"    \midrule",
+            *map(_line, table.rows[start : start + _ROWS_ON_A_PAGE]),
+            r"    \bottomrule",
+            r"  \end{tabular}",
+        ]
+        if notes and is_last:
+            lines += [r"  \par\medskip\footnotesize\raggedright", *(f"  {escape(note)}\\par" for note in notes)]
+        lines.append(r"\end{table}")
     return "\n".join(lines) + "\n"
 
 
 def _line(cells: Sequence[Cell]) -> str:
-    return f"    {' & '.join(escape(as_text(cell).text) for cell in cells)} \\\\"
+    texts = (f"${cell}$" if isinstance(cell, Math) else escape(as_text(cell).text) for cell in cells)
+    return f"    {' & '.join(texts)} \\\\"

@@ -11,8 +11,9 @@ from typing import Any
 
 from flopwatch.files import PathLike, format_of, write_text
 from flopwatch.planning.formulas.piecewise import LETTERS, Piecewise, Place
+from flopwatch.planning.formulas.polynomials import Polynomial
 from flopwatch.render import latex, summary, units
-from flopwatch.render.document import Block, Code, Fact, Section, Table, Text, as_text
+from flopwatch.render.document import Block, Code, Fact, Section, Table, Text
 from flopwatch.render.formats import SECTION_FORMATS
 from flopwatch.render.module_tables import OutlineRow, outline
 from flopwatch.render.tree import fold_repeats, module_tree, walk
@@ -36,11 +37,10 @@ class FormulaView:
     depth: int | None
 
     def sections(self) -> list[Section]:
-        facts = [*summary.facts(self.report), *(Fact("Note", note) for note in self.notes)]
         ending = Text(summary.completeness(self.report), "alert" if self.report.uncounted else "faint")
-        lines = [_facts(name.capitalize() if name != "MACs" else name, part.lines()) for name, part in self._phases()]
-        formula: list[Block] = [[fact for each in lines for fact in each] + self._meaning(), ending]
-        sections = [Section(summary.title(self.report), [facts]), Section("Formula", formula)]
+        lines = [fact for name, part in self._phases() for fact in _lines(name.capitalize(), part)]
+        formula: list[Block] = [[*lines, *self._meaning()], ending]
+        sections = [Section(summary.title(self.report), [self._facts]), Section("MACs", formula)]
         if insight := [*self._per_token(), *self._overtaking()]:
             sections.append(Section("Per token" if self._per_token() else "Attention", [insight]))
         if len(self._modules) > 1:
@@ -66,6 +66,10 @@ class FormulaView:
             text = SECTION_FORMATS[extension](self.sections())
         write_text(path, text)
 
+    @property
+    def _facts(self) -> list[Fact]:
+        return [*summary.facts(self.report), *(Fact("Note", note) for note in self.notes)]
+
     def _bare(self, part: Piecewise) -> list[str]:
         """Without its sizes, which are those of the whole."""
         return [polynomial.text(part.variable or "") for polynomial, _ in part.cases()]
@@ -74,7 +78,7 @@ class FormulaView:
         """The whole, and its phases if there are several."""
         present = {place.phase for piece in self.macs.pieces for place in piece.parts}
         names = [name for name in self.report.by_phase() if name in present and len(present) > 1]
-        return [("MACs", self.macs), *((name, self.macs.select(partial(_is_in_phase, name))) for name in names)]
+        return [("total", self.macs), *((name, self.macs.select(partial(_is_in_phase, name))) for name in names)]
 
     def _meaning(self) -> list[Fact]:
         variable, counted = self.macs.variable, self.macs.counted
@@ -105,7 +109,7 @@ class FormulaView:
         trains = "backward" in self.report.by_phase()
         times = 6 if trains else 2
         facts = [
-            *_facts("Matmul FLOPs", self.macs.per_token(batch, tokens).lines()),
+            *_lines("Matmul FLOPs", self.macs.per_token(batch, tokens)),
             Fact(f"At {length:,}", f"{units.flops(flops)}, which is {flops / (times * active):.3g} times {times}N"),
             Fact(f"{times}N", f"{units.flops(times * active)}, with N = {kind}"),
         ]
@@ -132,17 +136,14 @@ class FormulaView:
         for entry in outline(fold_repeats(module_tree(self.report)), self.depth).entries():
             members = [node for member in entry.node.members for _, node in walk(member)]
             inside = {paths.owner_named(node.path) or "" if node.is_own else node.path for node in members}
-            part = self._of_modules(inside)
+            part = self.macs.select(partial(_is_in_modules, inside))
             if any(piece.parts for piece in part.pieces) and self.macs.merged_around(members[0].path) is None:
                 shown.append((entry, part))
         return shown
 
-    def _of_modules(self, inside: set[str]) -> Piecewise:
-        return self.macs.select(lambda place: place.module in inside)
-
     def _every_module(self) -> Iterator[tuple[str, Piecewise]]:
         """Each with its descendants, in time linear in the tree."""
-        parts: dict[str, list[dict[Place, Any]]] = defaultdict(lambda: [{} for _ in self.macs.pieces])
+        parts: dict[str, list[dict[Place, Polynomial]]] = defaultdict(lambda: [{} for _ in self.macs.pieces])
         for index, piece in enumerate(self.macs.pieces):
             for place, part in piece.parts.items():
                 for path in paths.lineage(place.module):
@@ -159,7 +160,7 @@ class FormulaView:
             "model": self.report.run.model,
             "variable": self.macs.variable,
             "params": self.report.params,
-            "facts": [*summary.facts(self.report), *(("Note", note) for note in self.notes)],
+            "facts": self._facts,
             "uncounted": self.report.uncounted,
             "sizes": [[each.sizes[0], each.sizes[-1], each.sizes.step] for each in self.macs.pieces],
             "counted": self.macs.counted,
@@ -170,41 +171,26 @@ class FormulaView:
         }
 
     def _tex(self) -> str:
-        """A fragment for a paper. It needs amsmath and booktabs."""
-        letter = f", ${LETTERS[self.macs.variable]}$ is {self._variable_words}" if self.macs.variable else ""
-        facts = [*summary.facts(self.report), *(Fact("Note", note) for note in self.notes)]
-        said = [f"{label}: {text.rstrip('.')}." for label, text in facts if label not in ("Inputs", "Run")]
-        caption = (
-            f"Multiply-adds (MACs) of {latex.escape(summary.title(self.report))}, where $b$ is the batch{letter}. "
-            + latex.escape(" ".join([*said, summary.completeness(self.report)]))
-        )
-        rows = [("Whole model" if name == "MACs" else name.capitalize(), part) for name, part in self._phases()]
-        lines = [rf"{name} & ${part.latex()}$ \\" for name, part in rows]
-        if modules := self._modules[1:]:
-            lines.append(r"\midrule")
-        for entry, part in modules:
-            label = r"\quad " * (entry.indent - 1) + f"{{{latex.escape(as_text(entry.label).text)}}}"
-            lines.append(rf"{label} & ${part.latex()}$ \\")
-        return "\n".join(
-            [
-                r"% Needs \usepackage{amsmath,booktabs}.",
-                r"\begin{table}[htbp]\centering",
-                rf"\caption{{{caption}}}",
-                r"\begin{tabular}{ll}\toprule",
-                r"Part & MACs \\ \midrule",
-                *lines,
-                r"\bottomrule\end{tabular}",
-                "\\end{table}\n",
-            ]
-        )
+        variable = self.macs.variable
+        letter = f", and {LETTERS[variable]} is {self._variable_words}" if variable else ""
+        said = [f"{label}: {text.rstrip('.')}." for label, text in self._facts if label not in ("Inputs", "Run")]
+        lead = f"Multiply-adds (MACs) of {summary.title(self.report)}, where b is the batch{letter}."
+        parts = [*self._phases(), *((entry.node.path, part) for entry, part in self._modules[1:])]
+        table = Table(["Part", "MACs"], [[name, latex.Math(part.latex())] for name, part in parts], (0, 1))
+        needs = "% Needs \\usepackage{amsmath}\n" if len(self.macs.pieces) > 1 else ""
+        return needs + latex.table_of(table, " ".join([lead, *said, summary.completeness(self.report)]), "tab:formula")
 
 
 def _is_in_phase(name: str, place: Place) -> bool:
     return place.phase == name
 
 
-def _facts(label: str, lines: list[str]) -> list[Fact]:
-    return [Fact("" if index else label, Code(line)) for index, line in enumerate(lines)]
+def _is_in_modules(modules: set[str], place: Place) -> bool:
+    return place.module in modules
+
+
+def _lines(label: str, macs: Piecewise) -> list[Fact]:
+    return [Fact("" if index else label, Code(line)) for index, line in enumerate(macs.lines())]
 
 
 def _written(macs: Piecewise) -> dict[str, Any]:
