@@ -22,17 +22,21 @@ if TYPE_CHECKING:
     from flopwatch.importers.trace import read_trace
     from flopwatch.importers.trace.ranks import read_traces
     from flopwatch.planning.budget import TrainingCost, fits, training_cost
+    from flopwatch.planning.comparing.compare import compare
+    from flopwatch.planning.comparing.table import Comparison
     from flopwatch.planning.fitting.fit import fit
     from flopwatch.planning.formulas.deriving import formula
     from flopwatch.planning.formulas.formula import Formula
     from flopwatch.planning.inference import decode, prefill
     from flopwatch.planning.targets import count_target, sweep
     from flopwatch.report.saved import load
+    from flopwatch.targets.onnx_file import read_onnx
     from flopwatch.training.monitor import Monitor
 
 __all__ = [
     "Advice",
     "Call",
+    "Comparison",
     "Cost",
     "Counter",
     "FlopwatchError",
@@ -49,6 +53,7 @@ __all__ = [
     "UncountedWarning",
     "__version__",
     "advise",
+    "compare",
     "count",
     "count_target",
     "declare",
@@ -60,6 +65,7 @@ __all__ = [
     "load",
     "prefill",
     "profile",
+    "read_onnx",
     "read_trace",
     "read_traces",
     "rule",
@@ -78,11 +84,14 @@ _HOMES = {
     "Profiler": "counting.counter",
     "diff": "importers.comparing",
     "load": "report.saved",
+    "read_onnx": "targets.onnx_file",
     "read_trace": "importers.trace",
     "read_traces": "importers.trace.ranks",
     "Monitor": "training.monitor",
     "count_target": "planning.targets",
     "sweep": "planning.targets",
+    "compare": "planning.comparing.compare",
+    "Comparison": "planning.comparing.table",
     "prefill": "planning.inference",
     "decode": "planning.inference",
     "fit": "planning.fitting.fit",

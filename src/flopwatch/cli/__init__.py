@@ -28,6 +28,7 @@ from flopwatch.version import __version__
 
 COMMANDS = {
     "count": "Count a model's FLOPs, parameters, bytes and memory",
+    "compare": "Put models, reports or sizes side by side in one table",
     "fit": "Find the ways of training that fit a device, and their batch",
     "profile": "Count a model and time it",
     "run": "Profile one step of an unchanged script",

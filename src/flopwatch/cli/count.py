@@ -12,43 +12,37 @@ examples:
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 
 from flopwatch.cli import working
 from flopwatch.cli.flags import (
     Output,
     add_output_flags,
     add_recipe_flags,
+    add_stage_flags,
     add_target_flags,
     model_options,
     recipe_options,
 )
 from flopwatch.errors import InputError
-from flopwatch.planning.budget import SweepTable, check_sweep_files, cost_facts
+from flopwatch.planning.budget import cost_facts
+from flopwatch.planning.comparing.sweep import SweepTable
 from flopwatch.render.document import Section
+from flopwatch.report.report import Report
 from flopwatch.targets.notation import parse_count, parse_lengths, parse_share
+from flopwatch.targets.onnx_file import count_onnx, is_onnx
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target_flags(parser, seq_help="tokens in a sample, such as 512 or 8k; a list such as 1k,8k,128k is a sweep")
     add_recipe_flags(parser)
     planning = parser.add_argument_group("planning")
-    stage = planning.add_mutually_exclusive_group()
-    for name, text in (
-        ("prefill", "read a prompt of --seq tokens, and fill the KV cache"),
-        ("decode", "generate one token, after --seq tokens in the KV cache"),
-    ):
-        stage.add_argument(f"--{name}", dest="stage", action="store_const", const=name, help=text)
+    add_stage_flags(planning)
     planning.add_argument(
         "--formula", action="store_true", help="give MACs as a polynomial in the batch and the length or image size"
     )
     planning.add_argument("--tokens", metavar="N", help="scale a training step to a whole run, such as 15T")
     planning.add_argument("--mfu", metavar="SHARE", help="with --tokens and --hardware: device-hours at this MFU")
-    weights = planning.add_mutually_exclusive_group()
-    for flag, value, text in (
-        ("--weight-free", True, "follow shapes only, and do no arithmetic (default for library targets)"),
-        ("--real", False, "build weights and run the arithmetic (default for your own code and files)"),
-    ):
-        weights.add_argument(flag, dest="weight_free", action="store_const", const=value, help=text)
     add_output_flags(parser)
 
 
@@ -58,18 +52,14 @@ def run(options: argparse.Namespace) -> int:
     model, recipe = model_options(options), recipe_options(options)
     seqs: list[int | None] = [None] if options.seq is None else [*parse_lengths(options.seq, "--seq")]
     tokens, mfu = _training_run(options)
-    output = Output.from_options(options)
-    if len(seqs) > 1:
-        check_sweep_files(output.files)
-        if output.shapes:
-            raise InputError("--shapes shows the modules of one run, and a sweep has several. Give --seq one length.")
+    output = Output.from_options(options, SweepTable.format_of) if len(seqs) > 1 else Output.from_options(options)
+    if len(seqs) > 1 and output.shapes:
+        raise InputError("--shapes shows the modules of one run, and a sweep has several. Give --seq one length.")
 
     reports = {}
     for seq in seqs:
         with working(f"Counting {options.target}" + (f" at {seq:,} tokens" if seq else "")):
-            from flopwatch.planning.targets import count_target
-
-            report = count_target(
+            report = _counter_of(options.target)(
                 options.target,
                 **model,
                 seq=seq,
@@ -94,6 +84,14 @@ def run(options: argparse.Namespace) -> int:
     else:
         output.deliver(reports[seqs[0]])
     return 0
+
+
+def _counter_of(target: str) -> Callable[..., Report]:
+    if is_onnx(target):  # It needs no torch.
+        return count_onnx
+    from flopwatch.planning.targets import count_target
+
+    return count_target
 
 
 def _run_formula(options: argparse.Namespace) -> int:

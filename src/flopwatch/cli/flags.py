@@ -25,6 +25,7 @@ from flopwatch.report.records import Hardware
 from flopwatch.report.report import Report, with_notes
 from flopwatch.targets.hf.config_file import check_early
 from flopwatch.targets.notation import parse_dtype, parse_input, parse_length, parse_setting, parse_size
+from flopwatch.targets.onnx_file import is_onnx, parse_onnx_input
 
 TARGETS = """targets:
   example:gpt, example:convnet       built in
@@ -32,6 +33,7 @@ TARGETS = """targets:
   hf:ID, hf:FOLDER, hf:config.json   built from the config alone
   file.py:name, package.module:name  a module, or a function that returns one or (model, args)
   model.pt, model.pt2                TorchScript, or a file of torch.export.save
+  model.onnx                         for count and compare; needs no torch and no weights
 """
 
 
@@ -56,6 +58,10 @@ def add_model_flags(parser: argparse.ArgumentParser, seq_help: str, takes_dtype:
 
 def add_target_flags(parser: argparse.ArgumentParser, seq_help: str) -> None:
     add_model_flags(parser, seq_help)
+    add_step_flags(parser)
+
+
+def add_step_flags(parser: argparse.ArgumentParser) -> None:
     step = parser.add_argument_group("step")
     step.add_argument("--backward", action="store_true", help="a training step: forward and backward")
     step.add_argument(
@@ -66,6 +72,22 @@ def add_target_flags(parser: argparse.ArgumentParser, seq_help: str) -> None:
     step.add_argument(
         "--attention", choices=("dense", "masked"), default="dense", help="masked counts only the pairs a mask allows"
     )
+
+
+def add_stage_flags(planning: argparse._ArgumentGroup) -> None:
+    """Which part of text generation is counted, and whether with weights."""
+    stage = planning.add_mutually_exclusive_group()
+    for name, text in (
+        ("prefill", "read a prompt of --seq tokens, and fill the KV cache"),
+        ("decode", "generate one token, after --seq tokens in the KV cache"),
+    ):
+        stage.add_argument(f"--{name}", dest="stage", action="store_const", const=name, help=text)
+    weights = planning.add_mutually_exclusive_group()
+    for flag, value, text in (
+        ("--weight-free", True, "follow shapes only, and do no arithmetic (default for library targets)"),
+        ("--real", False, "build weights and run the arithmetic (default for your own code and files)"),
+    ):
+        weights.add_argument(flag, dest="weight_free", action="store_const", const=value, help=text)
 
 
 def add_recipe_flags(parser: argparse.ArgumentParser) -> None:
@@ -105,7 +127,7 @@ def recipe_options(options: argparse.Namespace) -> dict[str, Any]:
 def model_options(options: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments that describe the model. Mistakes are refused here, before torch is imported."""
     for text in options.input:
-        parse_input(text)
+        (parse_onnx_input if is_onnx(options.target) else parse_input)(text)
     settings = dict(map(parse_setting, options.set))
     check_early(options.target, settings)
     return {

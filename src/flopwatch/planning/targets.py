@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from flopwatch.state.update import check_update
 from flopwatch.targets import next_token_loss as losses
 from flopwatch.targets.measuring import Measure, measure_target
 from flopwatch.targets.notation import parse_dtype
+from flopwatch.targets.onnx_file import count_onnx, is_onnx
 from flopwatch.targets.target import Inputs, Request, Target, make_request
 
 _STAGES = {"prefill": prefill_with, "decode": decode_with}
@@ -82,6 +83,8 @@ def count_target(
     options = {name: value for name, value in locals().items() if name != "target"}
     if not isinstance(target, str):
         raise InputError('A target is a name, such as "torchvision:resnet50". To count a module, use flopwatch.count.')
+    if is_onnx(target):
+        return count_onnx(target, **options)
     return measure_target(target, *step_for(**options))
 
 
@@ -101,9 +104,13 @@ def step_for(
     accumulate: int = 1,
     optimizer_in_backward: bool = False,
     next_token_loss: bool = False,
+    run: Callable[..., Report] | None = None,
     **model: Any,
 ) -> tuple[Request, Measure]:
-    """From the keywords of `count_target`: what to build, and how to count a step of it."""
+    """From the keywords of `count_target`: what to build, and how to count a step of it.
+
+    `run` takes the place of `count_with`, such as to time the step too.
+    """
     training = {
         "--backward": backward,
         "--optimizer": optimizer is not None,
@@ -153,9 +160,9 @@ def step_for(
         options = replace(checked, weight_free=loaded.weight_free, says_recipe=bool(loaded.recipe))
         if next_token_loss and not chunked_loss:  # A chunked one is that loss already.
             options = replace(options, backward=losses.next_token_loss(loaded.model, made), says_recipe=True)
-            report = count_with(loaded.model, made.args, made.kwargs, options)
+            report = (run or count_with)(loaded.model, made.args, made.kwargs, options)
             return replace(report, run=replace(report.run, recipe=f"{report.run.recipe}; {losses.RECIPE}"))
-        count = (loaded.count_steps or count_with) if stage is None else _STAGES[stage]
+        count = (run or loaded.count_steps or count_with) if stage is None else _STAGES[stage]
         return count(loaded.model, made.args, made.kwargs, options)
 
     return request, measure

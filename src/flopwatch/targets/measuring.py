@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,9 +28,11 @@ from flopwatch.targets.failures import failing_module, is_misfit, is_own_fault, 
 from flopwatch.targets.hf.inputs import positions_of
 from flopwatch.targets.modes import set_mode
 from flopwatch.targets.notation import PAST_POSITIONS
+from flopwatch.targets.onnx_file import refuse_onnx
 from flopwatch.targets.preparing import check_recipe, prepare
 from flopwatch.targets.quantization.applying import PASSED_OVER
 from flopwatch.targets.quantization.config_formats import FROM_CONFIG
+from flopwatch.targets.resolution import size_refusal
 from flopwatch.targets.target import Inputs, Request, Target, map_inputs, shape_text
 from flopwatch.targets.user_models import is_transformers_model, load_code, load_file
 from flopwatch.torch_internals import error_texts
@@ -61,6 +64,7 @@ def measure_target(name: str, request: Request, measure: Measure) -> Report:
 @contextmanager
 def built_target(name: str, request: Request) -> Iterator[Target]:
     """The model with its recipe applied, to be measured at any number of sizes."""
+    refuse_onnx(name)
     with ExitStack() as undo:
         if is_library(name):
             undo.enter_context(_without_advice())
@@ -110,7 +114,10 @@ def measure_built(name: str, target: Target, request: Request, measure: Measure)
             return with_notes(report, PASSED_OVER.format(f"the model cannot run with it ({summary_of(error)})"))
         cause = _with_its_message(error, target, inputs)
         if _is_bad_input(cause, target, request):
-            raise InputError(_explanation(cause, name, target, inputs, request)) from error
+            text = _explanation(cause, name, target, inputs, request)
+            is_misfitting = is_library(name) and not error_texts.is_out_of_memory(cause)
+            fixed = size_refusal(text, target, inputs, request, partial(load_target, name)) if is_misfitting else None
+            raise fixed or InputError(text) from error
         raise
     kind, _, step = report.run.recipe.partition("; ")
     recipe = "; ".join(filter(None, [kind, *target.recipe, step]))
