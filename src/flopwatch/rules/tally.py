@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from flopwatch.report import paths
 from flopwatch.report.call import Call, Cost
 from flopwatch.report.records import OVERHEAD, ModuleRecord, Place, Row
-from flopwatch.rules.table import Charge, is_forward, price
+from flopwatch.rules.table import Charge, find, is_forward, price
 
 N = TypeVar("N", int, float)
 
@@ -131,6 +131,13 @@ class Tally:
                 if entry in seconds:
                     seconds[row] = seconds.get(row, 0.0) + seconds[entry]
         return merged, seconds, calls
+
+
+def estimated_in(rows: Iterable[Row]) -> tuple[str, ...]:
+    """The operators whose arithmetic beside the MACs is an estimate."""
+    calls = {row.op: row.call for row in rows if row.other_flops and row.call is not None}
+    rules = {op: find(op, call.names, len(call.args)) for op, call in calls.items()}
+    return tuple(sorted(op for op, rule in rules.items() if rule is not None and rule.estimate))
 
 
 def _renamed(amounts: dict[Entry, N], rename: Callable[[str], str]) -> dict[Entry, N]:

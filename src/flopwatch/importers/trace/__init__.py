@@ -27,10 +27,9 @@ from flopwatch.importers.trace.timeline import BadEventError, Event, Timeline
 from flopwatch.progress import Progress
 from flopwatch.render import units
 from flopwatch.report.device_time import COMMUNICATION
-from flopwatch.report.records import Hardware, Row, Run, Timing
+from flopwatch.report.records import Hardware, Run, Timing
 from flopwatch.report.report import Report
-from flopwatch.rules import table
-from flopwatch.rules.tally import Tally
+from flopwatch.rules.tally import Tally, estimated_in
 
 __all__ = ["read_trace"]
 
@@ -142,7 +141,7 @@ class TraceReader:
                 model=os.path.basename(self._trace.name),
                 tf32=tuple(sorted(calls.tf32)),
                 notes=tuple(filter(None, said)),
-                estimated=_estimated(rows),
+                estimated=estimated_in(rows),
             ),
             timing=timing,
             hardware=hardware,
@@ -196,12 +195,6 @@ def _method(timeline: Timeline, host_seconds: float, step: int | None) -> str:
     what = "The sum of the GPU's kernels and copies" if timeline.kernels else "The sum of the CPU's events"
     span = f"{'trace' if step is None else 'step'} spans {units.seconds(host_seconds)}"
     return f"{what}, as torch.profiler timed them. On the host's clock, the {span}."
-
-
-def _estimated(rows: Sequence[Row]) -> tuple[str, ...]:
-    calls = {row.op: row.call for row in rows if row.other_flops and row.call is not None}
-    rules = {op: table.find(op, call.names, len(call.args)) for op, call in calls.items()}
-    return tuple(sorted(op for op, rule in rules.items() if rule is not None and rule.estimate))
 
 
 def _add_collectives_without_rows(collectives: Collectives, timeline: Timeline) -> None:
