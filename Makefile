@@ -4,12 +4,12 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --no-compile --progress-bar off
 TORCH_SEES_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/dev/null
 
-.PHONY: demo test test-gpu lint browser gpu
+.PHONY: demo test test-gpu lint browser latex gpu
 
 demo: .venv/.flopwatch
 	$(BIN)/flopwatch profile example:gpt --backward -o report.html
 
-test: lint browser
+test: lint browser latex
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile -q
 
 # One process, since the tests read the GPU's clock and its allocator.
@@ -35,6 +35,12 @@ browser: .venv/.development
 	elif [ "$$(id -u)" = 0 ] && grep -qs '^ID=debian' /etc/os-release; then \
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq chromium; \
 	else $(BIN)/playwright install chromium; fi
+
+# The tests that compile LaTeX skip without it.
+latex: browser
+	@if ! command -v pdflatex >/dev/null && [ "$$(id -u)" = 0 ] && grep -qs '^ID=debian' /etc/os-release; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive \
+		apt-get install -y -qq --no-install-recommends texlive-latex-base texlive-latex-recommended; fi
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ from flopwatch.render import summary
 from flopwatch.report.records import Hardware
 from flopwatch.report.report import Report
 from flopwatch.report.saved import load
+from flopwatch.targets.onnx_file import count_onnx, is_onnx
 
 if TYPE_CHECKING:
     from flopwatch.planning.comparing.counting import Counting
@@ -112,18 +114,22 @@ def comparison_of(
         raise InputError("A verdict and the least time need a device. Name one, as in --hardware h100-sxm.")
     read = {index: _read(*each, hardware) for index, each in enumerate(labelled) if saved[index]}
 
-    counting = None if all(saved) else _counting({**options, "hardware": hardware}, chosen, time, timing, working)
+    options = {**options, "hardware": hardware}
+    builds = any(not is_saved and not is_onnx(str(each)) for (_, each), is_saved in zip(labelled, saved, strict=True))
+    counting = _counting(options, chosen, time, timing, working) if builds else None
+    of_onnx = partial(_onnx_entries, options={**options, "memory": False, "time": time})
     usual = [read[index].model if saved[index] else label or str(each) for index, (label, each) in enumerate(labelled)]
     entries: list[Entry] = []
     interrupt = None
     for index, label in enumerate(_distinct(usual, labelled, saved)):
-        if counting is None or saved[index]:
+        if saved[index]:
             entries.append(replace(read[index], model=label))
             continue
         name = str(labelled[index][1])
+        fill = of_onnx if counting is None or is_onnx(name) else counting.entries
         for settings in grid.settings:
             if interrupt is None:
-                entries += counting.entries(label, name, grid, settings)
+                entries += fill(label, name, grid, settings)
                 _let_go(entries)
                 interrupt = entries[-1].cause if isinstance(entries[-1].cause, KeyboardInterrupt) else None
             else:
@@ -132,6 +138,22 @@ def comparison_of(
     if (cause := interrupt or entries[0].cause) is not None and all(entry.cause for entry in entries):
         raise cause
     return Comparison(entries, chosen, title, hardware is not None)
+
+
+def _onnx_entries(
+    label: str, name: str, grid: Grid, settings: Mapping[str, Any], options: Mapping[str, Any]
+) -> Iterator[Entry]:
+    """A file needs no torch, and has no peak memory."""
+    cause: BaseException | None = None
+    for point in grid.points(settings):
+        report = None
+        if not isinstance(cause, KeyboardInterrupt):
+            try:
+                grid.check_is_sweep()
+                report, cause = count_onnx(name, **options, **vars(point)), None
+            except (Exception, KeyboardInterrupt) as error:
+                cause = error
+        yield Entry(model=label, target=name, point=point.values(), report=report, cause=cause)
 
 
 def _let_go(entries: Sequence[Entry]) -> None:

@@ -20,7 +20,8 @@ from flopwatch.planning.formulas.formula import Formula
 from flopwatch.planning.targets import step_for
 from flopwatch.report.report import with_notes
 from flopwatch.targets.measuring import Measure, built_target, measure_built, measure_target, positions_in
-from flopwatch.targets.notation import PAST_POSITIONS, parse_input
+from flopwatch.targets.notation import PAST_POSITIONS
+from flopwatch.targets.onnx_file import count_onnx, is_onnx
 from flopwatch.targets.resolution import FixedSizeError
 from flopwatch.targets.target import Request, Target
 
@@ -28,7 +29,6 @@ _ABSENT_DEVICE = "For a device that is not here, leave --time out and use --hard
 _REBUILT = "The model takes one image size only, so it was built anew for this one, with {}."
 _FORMULA_FROM = 16
 """Sizes of one model. Fewer are quicker counted one by one."""
-_IMAGE_DIMENSIONS = 4
 # A script that is a target may call `sys.exit`.
 _FAILURES = (Exception, SystemExit)
 
@@ -49,6 +49,12 @@ class Counting:
         entry = partial(Entry, model=label, target=name)
         points, done = grid.points(settings), 0
         try:
+            if is_onnx(name):  # There is nothing to build.
+                for point in points:
+                    found = self._read(name, point)
+                    done += 1
+                    yield entry(point=point.values(), **found)
+                return
             request, _ = self._step(Point(settings=settings, inputs=points[0].inputs))
             with self.working(f"Counting {name}"), built_target(name, request) as target:
                 if grid.may_be_one_call and _takes_together(target, grid):
@@ -63,6 +69,12 @@ class Counting:
 
     def _step(self, point: Point) -> tuple[Request, Measure]:
         return step_for(**self.options, **vars(point))
+
+    def _read(self, name: str, point: Point) -> dict[str, Any]:
+        try:
+            return {"report": count_onnx(name, **self.options, **vars(point))}
+        except _FAILURES as error:
+            return {"cause": error}
 
     def _counted(self, name: str, target: Target, point: Point) -> dict[str, Any]:
         try:
@@ -127,16 +139,10 @@ def timed(options: Mapping[str, Any], device: str | None, warmup: int | None, re
 
 def _takes_together(target: Target, grid: Grid) -> bool:
     """Whether repeated shapes are the arguments of one call, and not a sweep."""
-    shapes = [text for call in grid.calls for text in call]
     least, most = _positional_arguments(target.model)
-    if least > 1:
-        return True
-    if most < len(shapes) or not target.users_code or len(parse_input(shapes[0]).shape) >= _IMAGE_DIMENSIONS:
-        return False
-    raise InputError(
-        f"The repeated --input may be a sweep, or the arguments of one call. For a sweep, write --input "
-        f"{','.join(shapes)}. For one call, name each, as in --input x={shapes[0]}."
-    )
+    if least <= 1 and most >= len(grid.calls) and target.users_code:
+        grid.check_is_sweep()
+    return least > 1
 
 
 def _positional_arguments(model: Any) -> tuple[int, float]:

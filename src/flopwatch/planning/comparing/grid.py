@@ -11,9 +11,11 @@ from itertools import islice, product
 from typing import Any
 
 from flopwatch.errors import InputError
-from flopwatch.targets.notation import parse_input, parse_lengths, parse_setting, parse_size
+from flopwatch.targets.notation import InputSpec, parse_lengths, parse_setting, parse_size
+from flopwatch.targets.onnx_file import parse_onnx_input
 
 MAX_ROWS = 1000
+_IMAGE_DIMENSIONS = 4
 
 Call = tuple[str, ...]
 """The inputs of one call, as `--input` takes them."""
@@ -61,6 +63,15 @@ class Grid:
             for inputs, batch, seq, size in product(self.calls, self.batches, self.seqs, self.sizes)
         ]
 
+    def check_is_sweep(self) -> None:
+        """For a model that may take one argument or several. Images that differ only in size are never one call's."""
+        shapes = [text for call in self.calls for text in call]
+        if self.may_be_one_call and len(spec_of(shapes[0]).shape) < _IMAGE_DIMENSIONS:
+            raise InputError(
+                f"The repeated --input may be a sweep, or the arguments of one call. For a sweep, write --input "
+                f"{','.join(shapes)}. For one call, name each, as in --input x={shapes[0]}."
+            )
+
     def as_one_call(self) -> Grid:
         return replace(self, calls=[tuple(text for call in self.calls for text in call)], may_be_one_call=False)
 
@@ -97,6 +108,12 @@ def parse_settings(texts: Iterable[str]) -> dict[str, list[Any]]:
             raise InputError(f"--set {text} has a comma with no value beside it. Write a list in brackets, as in [2].")
         values.setdefault(key, []).extend(parse_setting(f"{key}={part}")[1] for part in parts)
     return values
+
+
+def spec_of(text: str) -> InputSpec:
+    """Any name passes, as an ONNX file has such as input.1. A target that cannot take one says so."""
+    name, shape, dtype = parse_onnx_input(text)
+    return InputSpec(shape, dtype, name)
 
 
 def check_rows(rows: int) -> None:
@@ -179,19 +196,19 @@ def _calls(inputs: Any) -> tuple[list[Call], bool]:
     given = _listed(inputs) if inputs else []
     if given and all(isinstance(each, list | tuple) and all(isinstance(text, str) for text in each) for each in given):
         for text in (text for call in given for text in call):
-            parse_input(text)
+            spec_of(text)
         return list(map(tuple, given)), False
     if not all(isinstance(each, str) for each in given):
         raise InputError('inputs takes shapes as text, such as "1x3x224x224", or a list of them for each row.')
 
     arguments: dict[str | int, list[str]] = {}
     for position, shapes in enumerate(map(_shapes, given)):
-        arguments.setdefault(parse_input(shapes[0]).name or position, []).extend(shapes)
+        arguments.setdefault(spec_of(shapes[0]).name or position, []).extend(shapes)
     longest = max(map(len, arguments.values()), default=1)
     if any(len(shapes) not in (1, longest) for shapes in arguments.values()):
         raise InputError("Several lists in --input go in step, so they must be equally long. Give each row its shapes.")
     calls = [tuple(shapes[row % len(shapes)] for shapes in arguments.values()) for row in range(longest)]
-    specs = [parse_input(text) for text in calls[0]]
+    specs = [spec_of(text) for text in calls[0]]
     is_alike = len({(len(spec.shape), spec.dtype, spec.name) for spec in specs}) == 1 and len(set(specs)) > 1
     return ([(text,) for text in calls[0]], True) if is_alike and longest == 1 else (list(dict.fromkeys(calls)), False)
 
@@ -200,10 +217,10 @@ def _shapes(text: str) -> list[str]:
     """1,3,224,224 is one shape, and 1x128,1x256 are two. The first's name and the last's dtype hold for all."""
     parts = [part.strip() for part in _outside_brackets(text)]
     if len(parts) == 1 or not all(_TIMES.search(part) or _BRACKETED.search(part) for part in parts):
-        parse_input(text)
+        spec_of(text)
         return [text]
     _check_commas(text, "--input")
-    specs = [parse_input(part) for part in parts]
+    specs = [spec_of(part) for part in parts]
     name, dtype = specs[0].name, specs[-1].dtype
     if any(spec.name not in (None, name) for spec in specs):
         raise InputError(f"--input {text} names several inputs. Commas sweep one input; give each its own --input.")

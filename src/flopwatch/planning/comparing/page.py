@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from flopwatch.hardware.room import room_on
 from flopwatch.planning.comparing.columns import COLUMNS
 from flopwatch.planning.comparing.entry import Entry
+from flopwatch.planning.comparing.grid import spec_of
 from flopwatch.render import units
 from flopwatch.render.document import Section, Table, Text, printable
 from flopwatch.render.html import plots_page
 from flopwatch.render.html.axes import Axis, size_axis, value_axis
 from flopwatch.render.html.plots import Dot, Line, Plot
-from flopwatch.targets.notation import parse_input, parse_size
+from flopwatch.targets.notation import parse_size
 
 if TYPE_CHECKING:
     from flopwatch.planning.comparing.table import Comparison
@@ -92,7 +93,7 @@ def _swept_size(table: Comparison, entries: Sequence[Entry]) -> str:
 def _place(axis: str, entry: Entry) -> float:
     value: Any = entry.point[axis]
     if axis == "input":
-        return float(sum(math.prod(parse_input(text).shape) for text in value.split("; ")))
+        return float(sum(math.prod(spec_of(text).shape) for text in value.split("; ")))
     if axis == "size":
         return math.sqrt(math.prod(parse_size(str(value))))
     return float(value) if type(value) in (int, float) else math.nan
