@@ -30,7 +30,7 @@ from flopwatch.planning.comparing.sweep import SweepTable
 from flopwatch.render.document import Section
 from flopwatch.report.report import Report
 from flopwatch.targets.notation import parse_count, parse_lengths, parse_share
-from flopwatch.targets.onnx_file import count_onnx, is_onnx
+from flopwatch.targets.onnx_file import count_onnx, is_onnx, refuse_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if is_onnx(options.target):
+        refuse_flags(options.target, formula=options.formula, tokens=options.tokens, mfu=options.mfu)
     if options.formula:
         return _run_formula(options)
     model, recipe = model_options(options), recipe_options(options)

@@ -31,6 +31,14 @@ def refuse_onnx(target: str) -> None:
         raise InputError(f"{target} is an ONNX file, which only a plain `flopwatch count` or `compare` takes. {_CURE}.")
 
 
+def refuse_flags(target: str, **options: Any) -> None:
+    """Names those of the options that are set. None of them applies to an ONNX file."""
+    given = [value if name == "stage" else _FLAG_NAMES.get(name, name) for name, value in options.items() if value]
+    if given:
+        flags = " and ".join(f"--{name.replace('_', '-')}" for name in given)
+        raise InputError(f"{target} is an ONNX file, a finished graph for inference. {_CURE}, or leave out {flags}.")
+
+
 def read_onnx(
     path: PathLike,
     inputs: Sequence[str] | str = (),
@@ -94,9 +102,6 @@ def count_onnx(target: str, *, hardware: Hardware | str | None = None, **options
         raise InputError(f"{target} is an ONNX file, which flopwatch does not run. {_CURE}, or leave out --time.")
     options["weight_free"] = options.get("weight_free") is False
     options["accumulate"] = options.get("accumulate", 1) != 1
-    given = [value if name == "stage" else _FLAG_NAMES.get(name, name) for name, value in options.items() if value]
-    if given:
-        flags = " and ".join(f"--{name.replace('_', '-')}" for name in given)
-        raise InputError(f"{target} is an ONNX file, a finished graph for inference. {_CURE}, or leave out {flags}.")
+    refuse_flags(target, **options)
     device = None if hardware is None else resolve(hardware)
     return replace(read_onnx(target, **own), hardware=device)

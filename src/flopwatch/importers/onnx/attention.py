@@ -93,7 +93,8 @@ def multi_head_attention(node: Node) -> Iterator[Call]:
     node.gives(_merged(query, value), _with_length(key, keys), _with_length(value, keys))
     if node.optional(3):
         is_cached = (node.optional(1) or node[0]).ndim == 4
-        yield from (call("add", each, each) for each in ((query,) if is_cached else (query, key, value)))
+        biased = (query,) if is_cached else (query, key, value)
+        yield from (call("add", each, each, shaped(each, (each.shape[1], 1, each.shape[3]))) for each in biased)
     yield _attend(node, query, key, value, keys, Band.of((None, None), node.get("unidirectional"), from_end=True))
 
 
@@ -115,7 +116,9 @@ def grouped_query_attention(node: Node) -> Iterator[Call]:
 
 def _rotate(*tensors: TensorSpec) -> Iterator[Call]:
     """x cos + rotated(x) sin."""
-    return (call(op, each, each) for each in tensors for op in ("mul", "mul", "add"))
+    for each in tensors:
+        yield from (call("mul", each, each, 1) for _ in ("cos", "sin"))
+        yield call("add", each, each, each)
 
 
 @translates("RotaryEmbedding")

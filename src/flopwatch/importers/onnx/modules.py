@@ -66,8 +66,12 @@ def records(
 def _parameters(nodes: Sequence[Node], modules: Mapping[str, None]) -> tuple[Counter[str], Counter[str]]:
     sizes: dict[Stored, int] = {}
     users: dict[Stored, dict[str, None]] = defaultdict(dict)
+    scores = {node.inputs[0] for node in nodes if node.kind == "Softmax" and node.inputs}
     for node in nodes:
         for weight, size in _weights_of(node):
+            is_on_scores = node.kind == "Add" and weight.spec.ndim > 2 and scores.intersection(node.outputs)
+            if is_on_scores and weight.spec.shape[-2] > 1 and not owner_in(weight.name):
+                continue  # An attention mask that the exporter worked out.
             sizes[weight] = size
             users[weight][node.module] = None
     quantized = {each.name.removesuffix("_quantized") for each in sizes if each.name.endswith("_quantized")}

@@ -30,9 +30,9 @@ VIEWS = _pairs(
 _POINTWISE = _pairs(
     "Abs Acos Acosh Add And:logical_and Asin Asinh Atan Atanh BitShift:bitwise_left_shift BitwiseAnd:bitwise_and "
     "BitwiseNot:bitwise_not BitwiseOr:bitwise_or BitwiseXor:bitwise_xor Ceil Celu Clip:clamp Cos Cosh Div Elu Equal:eq "
-    "Erf Exp Floor Gelu Greater:gt GreaterOrEqual:ge HardSigmoid HardSwish IsInf IsNaN LeakyRelu:leaky_relu Less:lt "
-    "LessOrEqual:le Log Mish Mod:remainder Mul Neg Not:logical_not Or:logical_or Pow PRelu:_prelu_kernel Reciprocal "
-    "Relu Round Selu:elu Shrink:softshrink Sigmoid Sign Sin Sinh Softplus Sqrt Sub Swish:silu Tan Tanh "
+    "Erf Exp Expm1 Floor Gelu Greater:gt GreaterOrEqual:ge HardSigmoid HardSwish IsInf IsNaN LeakyRelu:leaky_relu "
+    "Less:lt LessOrEqual:le Log Log1p Mish Mod:remainder Mul Neg Not:logical_not Or:logical_or Pow Reciprocal Relu "
+    "PRelu:_prelu_kernel Round Selu:elu Shrink:softshrink Sigmoid Sign Sin Sinh Softplus Sqrt Sub Swish:silu Tan Tanh "
     "ThresholdedRelu:threshold Where Xor:logical_xor"
 )
 _FOLDS = _pairs("Sum:add Mean:add Max:maximum Min:minimum")
@@ -68,7 +68,10 @@ def translates(*names: str, domain: str = "onnx") -> Callable[[T], T]:
 
 @translates(*VIEWS)
 def view(node: Node) -> Iterator[Call]:
-    yield Call(f"aten::{VIEWS[node.kind]}")
+    if node.kind == "Dropout" and node.values(2) == [True]:  # In training mode.
+        yield call("native_dropout", node[0], node[0], (node.values(1) or [0.5])[0], True)
+    else:
+        yield Call(f"aten::{VIEWS[node.kind]}")
 
 
 @translates(*_POINTWISE)
@@ -149,7 +152,7 @@ def pool(node: Node) -> Iterator[Call]:
     kernel = node.attributes["kernel_shape"]
     yield call(f"{'max' if node.kind == 'MaxPool' else 'avg'}_pool{len(kernel)}d", node.result, node[0], kernel)
     if node.kind == "LpPool":
-        yield from (call("pow", each, each) for each in (node[0], node.result))
+        yield from (call("pow", each, each, node.get("p", 2)) for each in (node[0], node.result))
 
 
 @translates("Resize Upsample")
@@ -214,8 +217,10 @@ def unit_norm(node: Node) -> Iterator[Call]:
 def local_response_norm(node: Node) -> Iterator[Call]:
     """As PyTorch computes it."""
     x = node[0]
+    yield call("mul", x, x, x)
     yield call("avg_pool1d", x, x, (node.attributes["size"],))
-    yield from (call(op, x, x) for op in ("mul", "mul", "add", "pow", "div"))
+    yield from (call(op, x, x, node.get("beta", 0.75) if op == "pow" else 1) for op in ("mul", "add", "pow"))
+    yield call("div", x, x, x)
 
 
 @translates("QuantizeLinear")

@@ -127,7 +127,8 @@ class Walk:
             found = infer_node_outputs(schema, proto, types, data, opset_imports=self._imports)
         except (InferenceError, onnx.checker.ValidationError, RuntimeError, *_MALFORMED) as error:
             # A runtime allows more dtypes and attributes than the standard does. No runtime allows other shapes.
-            if "[ShapeInferenceError]" in str(error) and all(value.spec for value in given.values()):
+            is_about_shapes = "[ShapeInferenceError]" in str(error) and "type mismatch" not in str(error)
+            if is_about_shapes and all(value.spec for value in given.values()):
                 raise _misfit(node, proto, str(error).rpartition("Error] ")[2]) from None
             return
         for position, name in enumerate(proto.output):
