@@ -21,7 +21,6 @@ from flopwatch.planning.targets import step_for
 from flopwatch.report.report import with_notes
 from flopwatch.targets.measuring import Measure, built_target, measure_built, measure_target, positions_in
 from flopwatch.targets.notation import PAST_POSITIONS
-from flopwatch.targets.onnx_file import count_onnx, is_onnx
 from flopwatch.targets.resolution import FixedSizeError
 from flopwatch.targets.target import Request, Target
 
@@ -49,12 +48,6 @@ class Counting:
         entry = partial(Entry, model=label, target=name)
         points, done = grid.points(settings), 0
         try:
-            if is_onnx(name):  # There is nothing to build.
-                for point in points:
-                    found = self._read(name, point)
-                    done += 1
-                    yield entry(point=point.values(), **found)
-                return
             request, _ = self._step(Point(settings=settings, inputs=points[0].inputs))
             with self.working(f"Counting {name}"), built_target(name, request) as target:
                 if grid.may_be_one_call and _takes_together(target, grid):
@@ -69,12 +62,6 @@ class Counting:
 
     def _step(self, point: Point) -> tuple[Request, Measure]:
         return step_for(**self.options, **vars(point))
-
-    def _read(self, name: str, point: Point) -> dict[str, Any]:
-        try:
-            return {"report": count_onnx(name, **self.options, **vars(point))}
-        except _FAILURES as error:
-            return {"cause": error}
 
     def _counted(self, name: str, target: Target, point: Point) -> dict[str, Any]:
         try:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import inspect
 import re
+import tracemalloc
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from flopwatch.errors import InputError, UncountedWarning, did_you_mean
@@ -24,12 +26,16 @@ from flopwatch.state.walker import tensors_of
 from flopwatch.targets.failures import summary_of
 from flopwatch.targets.measuring import Measure, built_target, measure_built, positions_in
 from flopwatch.targets.notation import PAST_POSITIONS
+from flopwatch.targets.resolution import FixedSizeError
 from flopwatch.targets.target import MAX_TOKENS, Inputs, Request, Target, image_size
 from flopwatch.targets.user_models import target_from
 from flopwatch.weight_free.errors import NeedsRealRunError
 
 _LONGEST, _TIMES = 2**18, 16
 """A formula is checked up to this many tokens, and up to this many times its default size."""
+
+_MOST_REAL_BYTES, _SHORT = 2**24, 32
+"""No larger size is tried once Python and NumPy take this much more than at a short one."""
 
 _FOR_MODULES = ("batch", "seq", "size", "backward", "optimizer", "stage", "attention", "strict")
 """The other options would change the user's model."""
@@ -71,6 +77,11 @@ def formula(
 
 
 def formula_of_built(name: str, target: Target, request: Request, measure: Measure) -> Formula:
+    if target.count_steps is not None:
+        raise InputError(
+            f"{name} is a pipeline, and has no formula. Ask for that of one part, as in hf:FOLDER/unet or "
+            "hf:FOLDER/transformer, or list the sizes that you need in `flopwatch compare --size`."
+        )
     target, request = replace(target, weight_free=True), replace(request, weight_free=True)
     with Progress(is_alone=True) as progress:
         return _Deriver(name, target, request, measure, progress).formula()
@@ -89,16 +100,21 @@ class _Deriver:
         self._known: dict[Point, Report] = {(self._batch, self._size): self._first} if is_default else {}
         self._calls: dict[Point, int] = {}
         self._refusals: dict[Point, str] = {}
+        self._unlike: dict[Point, str] = {}
+        self._needs_rebuilding: set[int] = set()
+        self._takes_real_memory = False
 
     def formula(self) -> Formula:
         search = Search(self._counts, self._size)
         if search.at(self._batch, self._size) is None:
-            raise InputError(f"{self._name} has no formula. {self._refusals[self._batch, self._size]}")
+            why = (self._refusals | self._unlike)[self._batch, self._size]
+            raise InputError(f"{self._name} has no formula in one {self._variable} for all its inputs. {why}")
         positions = positions_in(self._target.model) if self._variable == "seq" else None
         largest = self._size
         if self._variable is not None:
             wanted = self._largest_wanted(search, positions)
-            largest = search.largest(wanted, positions and positions - self._request.spare_positions)
+            wanted = self._affordable(search, wanted) if self._target.users_code else wanted
+            largest = search.largest(wanted, positions and positions - self._request.spare_positions, self._is_refused)
         is_fixed = self._variable is None or (self._variable == "size" and largest == self._size)
         pieces = search.own_piece() if is_fixed else search.pieces(largest)
         if not any(self._size in piece.sizes for piece in pieces):
@@ -108,7 +124,9 @@ class _Deriver:
                 "Count each size that you need, as `flopwatch compare` does."
             )
         beyond = sorted((size, text) for (_, size), text in self._refusals.items() if size > largest)
-        refusal = beyond[0][1] if beyond else ""
+        # Such a refusal names the setting that allows its size. A pixel more than the model's own seldom has one.
+        with_cure = [each for each in beyond if each[0] in self._needs_rebuilding and each[0] % self._size == 0]
+        refusal = (with_cure or beyond)[0][1] if beyond else ""
         counted = tuple(point for point, counts in search.counts.items() if counts is not None)
         default = self._batch, self._size
         macs = Piecewise(
@@ -121,6 +139,9 @@ class _Deriver:
         )
         return Formula(self._known[default], self._notes(pieces, refusal, positions), macs)
 
+    def _is_refused(self, size: int) -> bool:
+        return any(size == refused for _, refused in self._refusals)
+
     def _largest_wanted(self, search: Search, positions: int | None) -> int:
         probe = min(LARGE_BATCH, MAX_TOKENS // self._size), max(self._size // 2, 1)
         if search.at(*probe) is not None and self._calls[probe] != self._calls.get((self._batch, self._size)):
@@ -130,6 +151,19 @@ class _Deriver:
         # The default length of a sound is itself near the longest text's.
         longer = min(max(positions or 0, _TIMES * self._size), MAX_TOKENS // LARGEST_FITTED_BATCH)
         return max(_LONGEST, longer, self._size)
+
+    def _affordable(self, search: Search, wanted: int) -> int:
+        """Approaches `wanted` in steps, since what the model builds with NumPy is real even in a weight-free run."""
+        own = _peak_real_bytes(partial(self._count, 2, min(self._size, _SHORT)))
+        size = self._size
+        while size < wanted:
+            if _peak_real_bytes(partial(search.at, 2, size)) > own + _MOST_REAL_BYTES:
+                self._takes_real_memory = True
+                return size
+            if search.at(2, size) is None and search.at(1, size) is None:
+                break
+            size *= 4
+        return wanted
 
     def _counts(self, batch: int, size: int) -> Counts | None:
         report = self._known.get((batch, size)) or self._count(batch, size)
@@ -154,12 +188,18 @@ class _Deriver:
                 warnings.simplefilter("ignore", UncountedWarning)  # The first count has said so.
                 request = replace(self._request, batch=batch, **sizes)
                 report = measure_built(self._name, self._target, request, self._measure)
+        except NeedsRealRunError as error:  # A value is too large to work out. That is no limit of the model's.
+            self._unlike[batch, size] = str(error)
+            return None
         except Exception as error:  # Each model refuses a size in its own way.
-            self._refusals[batch, size] = str(error) if isinstance(error, InputError) else f"{summary_of(error)}."
+            text = str(error) if isinstance(error, InputError) else f"{summary_of(error)}."
+            self._refusals[batch, size] = re.sub(r" Check --[^.]*\.", "", text)  # The user chose none of these sizes.
+            if isinstance(error, FixedSizeError):
+                self._needs_rebuilding.add(size)
             return None
         # Such a count is not of the same kind, as when a mask is too large to read and so counts as dense.
         if new := [text for kind, text in _limits(report).items() if kind not in _limits(self._first)]:
-            self._refusals[batch, size] = f"At {size:,}: {new[0]}"
+            self._unlike[batch, size] = new[0]
             return None
         return report
 
@@ -174,9 +214,28 @@ class _Deriver:
                 f"The MACs are no single polynomial in {variable}, as with a window, a stride or padding to blocks. "
                 "Each holds only for the sizes beside it. Count any other size directly."
             )
+        if refusal and sum(len(piece.sizes) for piece in pieces) > 1:
+            notes.append(f"It holds up to {pieces[-1].sizes[-1]:,}. {refusal}")
+        if unlike := next((text for (_, size), text in self._unlike.items() if size > pieces[-1].sizes[-1]), ""):
+            notes.append(f"It is checked up to {pieces[-1].sizes[-1]:,} only. A larger count says: {unlike}")
+        if self._takes_real_memory:
+            notes.append(f"It is checked up to {pieces[-1].sizes[-1]:,} only, since the model takes real memory.")
         if positions and pieces[-1].sizes[-1] > positions:
             notes.append(f"The model has positions for {positions:,} tokens. Past those it runs, but may do poorly.")
         return tuple(notes)
+
+
+def _peak_real_bytes(work: Callable[[], object]) -> int:
+    was_tracing = tracemalloc.is_tracing()
+    tracemalloc.start()
+    try:
+        tracemalloc.reset_peak()
+        before, _ = tracemalloc.get_traced_memory()
+        work()
+        return tracemalloc.get_traced_memory()[1] - before
+    finally:
+        if not was_tracing:
+            tracemalloc.stop()
 
 
 def _limits(report: Report) -> dict[str, str]:

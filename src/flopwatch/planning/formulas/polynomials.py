@@ -93,12 +93,13 @@ MOST_POINTS = len(_FAMILIES[-1]) + PROOFS
 
 def fitted(values: Mapping[Point, int]) -> Polynomial | None:
     """The simplest polynomial through all the points, if enough of them are left over to prove it."""
-    sizes, target = len({size for _, size in values}), list(values.values())
+    batches, sizes = (len(set(each)) for each in zip(*values, strict=True))
+    target = list(values.values())
     for family in _FAMILIES:
         highest = family[-1][1]
         # Another batch at a size that was used proves nothing about sizes.
         least_sizes = 1 if not highest else 3 if len(family) == 1 else highest + 2
-        if len(values) < len(family) + PROOFS or sizes < least_sizes:
+        if len(values) < len(family) + PROOFS or sizes < least_sizes or batches <= len({i for i, _ in family}):
             continue
         columns = [[batch**i * size**j for batch, size in values] for i, j in family]
         factors = least_squares(columns, target)

@@ -43,14 +43,16 @@ class Search:
             self.counts[batch, size] = self._run(batch, size)
         return self.counts[batch, size]
 
-    def largest(self, wanted: int, positions: int | None) -> int:
-        """The size nearest to `wanted` that the model takes."""
+    def largest(self, wanted: int, positions: int | None, is_refused: Callable[[int], bool]) -> int:
+        """The size nearest to `wanted` that can be counted. Only a limit of the model's own is found to the unit."""
         for size in filter(None, (wanted, positions)):
             if size >= self._size and self._runs(size):
                 return size
-        if not self._runs(2 * self._size) and not self._runs(self._size + 1):
-            return self._size
-        return _first(range(self._size, wanted + 1), lambda size: not self._runs(size)) - 1
+        size = self._size
+        while 2 * size < wanted and self._runs(2 * size):
+            size *= 2
+        above = range(size + 1, min(2 * size, wanted) + 1)
+        return _first(above, lambda size: not self._runs(size)) - 1 if above and is_refused(above[-1]) else size
 
     def pieces(self, largest: int) -> list[Piece]:
         """In the order of their sizes. One of them has the model's own size, unless its batches fit no polynomial."""
@@ -90,10 +92,14 @@ class Search:
 
     def _fit(self, sizes: range) -> Piece | None:
         points: dict[Point, Counts] = {}
-        for point in islice(zip(cycle((self._batch, *_BATCHES)), self._spread(sizes)), MOST_POINTS):
-            if (counts := self.at(*point)) is None:
+        for batch, size in islice(zip(cycle((self._batch, *_BATCHES)), self._spread(sizes)), MOST_POINTS):
+            # A mask may be too large to read at a larger batch.
+            for point in ((batch, size), (min(batch, 2), size), (self._batch, size)):
+                if (counts := self.at(*point)) is not None:
+                    points[point] = counts
+                    break
+            else:
                 return None
-            points[point] = counts
             if len(points) > PROOFS and (piece := _piece(sizes, points, frozenset())):
                 return piece
         return _merged_piece(sizes, points)

@@ -41,7 +41,8 @@ class FormulaView:
         lines = [fact for name, part in self._phases() for fact in _lines(name.capitalize(), part)]
         formula: list[Block] = [[*lines, *self._meaning()], ending]
         sections = [Section(summary.title(self.report), [self._facts]), Section("MACs", formula)]
-        if insight := [*self._per_token(), *self._overtaking()]:
+        varies = any(len(piece.sizes) > 1 for piece in self.macs.pieces)
+        if varies and (insight := [*self._per_token(), *self._overtaking()]):
             sections.append(Section("Per token" if self._per_token() else "Attention", [insight]))
         if len(self._modules) > 1:
             rows = [
