@@ -208,7 +208,8 @@ def _explanation(error: Exception, name: str, target: Target, inputs: Inputs, re
     place = f"in {module}, " if module else ""
     cause = summary_of(error)
     # What went wrong in making the inputs may be why they do not fit.
-    advice = " ".join([*(note for note in inputs.notes if cause not in note), cure])
+    notes = [inputs.hint] if inputs.hint else inputs.notes
+    advice = " ".join([*(note for note in notes if cause not in note), cure])
     return f"{name} cannot run on {', '.join(shapes[:4]) or 'no inputs'}: {place}{cause}. {advice}"
 
 

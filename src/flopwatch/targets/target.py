@@ -90,6 +90,8 @@ class Inputs:
     """The modules that these inputs may leave idle, outer ones first. The report names those that they do."""
     size: tuple[int, int] | None = None
     """The image that they stand for, as `Request.size` takes it. None leaves that to the tensors' last dimensions."""
+    hint: str = ""
+    """What to say, in place of the notes, if the model cannot run on them."""
 
 
 @dataclass(frozen=True, kw_only=True)

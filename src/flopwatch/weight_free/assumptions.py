@@ -16,6 +16,7 @@ BALANCED = (
     "Choices that weights would make (routing, sampling) are assumed to be balanced: every option is taken equally "
     "often."
 )
+PICKED = "An argmax or a sample of unknown scores is assumed to be balanced, so generation runs to its length limit."
 VALID = "Activations are assumed to be finite and in range where the model checks them."
 NO_OUTLIERS = "Activations are assumed to have no outliers, so 8-bit layers multiply only in int8. MACs are the same."
 NORMS = "The optimizer reads the values of norms. They are assumed to be 0.75, and not to change how much work it does."
@@ -43,7 +44,8 @@ def _choose(values: KnownValues, operator: Operator, args: Args, kwargs: Kwargs,
         return
     options = scores.numel() if dim is None or not scores.ndim else scores.shape[dim]
     along = dim if dim is not None and indices.ndim == scores.ndim else -1
-    values.derive(partial(_balanced, tuple(indices.shape), along, options), (), {}, indices, assumption=BALANCED)
+    assumed = PICKED if operator.name in ("aten::argmax", "aten::multinomial") else BALANCED
+    values.derive(partial(_balanced, tuple(indices.shape), along, options), (), {}, indices, assumption=assumed)
 
 
 def _order(values: KnownValues, operator: Operator, args: Args, kwargs: Kwargs, result: Any) -> None:

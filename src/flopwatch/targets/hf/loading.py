@@ -14,10 +14,10 @@ def load(source: str, request: Request) -> Target:
         import_extra("huggingface_hub", "hf")
     path = config_file.locate(source)
     fields = config_file.read(path, f"hf:{source}")
-    if "model_type" not in fields and path.name == config_file.CONFIG and not source.endswith(".json"):
-        # Some pipelines have a config.json beside their index.
-        if index := config_file.beside(source, config_file.INDEX):
-            path, fields = index, config_file.read(index, f"hf:{source}")
+    # Some pipelines have a config.json beside their index.
+    may_be_pipeline = "model_type" not in fields and path.name == config_file.CONFIG and not source.endswith(".json")
+    if may_be_pipeline and (index := config_file.beside(source, config_file.INDEX)):
+        path, fields = index, config_file.read(index, f"hf:{source}")
     if not config_file.is_diffusers(fields):
         from flopwatch.targets.hf.model import load as load_transformers
 

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from flopwatch.errors import InputError, did_you_mean
+from flopwatch.report import paths
 from flopwatch.targets.notation import InputSpec
 from flopwatch.targets.target import NO_IMAGE, Inputs, Request, check_tokens, given_inputs, make_tensor, shape_text
 
@@ -40,6 +41,8 @@ _PACKED = 2
 
 _TIMES = ("timestep", "timesteps", "timestep_r", "r_timestep")
 _TEXT_MASKS = ("encoder_attention_mask", "encoder_hidden_states_mask", "encoder_mask", "text_embedding_mask")
+_UNMASKED = "UNet[23M]|^ControlNet|^Transformer2D"
+"""Their pipelines give them no mask for the text."""
 _ADDED = "added_cond_kwargs"
 _ADDED_NAMES = ("text_embeds", "time_ids", "image_embeds", "hint", "resolution", "aspect_ratio")
 
@@ -58,7 +61,23 @@ def diffusion_inputs(model: Any, factor: int | None, request: Request) -> Inputs
     """What `--input` gives, and defaults for whatever else the model needs."""
     maker = _Maker(model, factor, request)
     kwargs = maker.all_inputs()
-    return Inputs(kwargs=kwargs, samples=maker.batch, notes=tuple(maker.notes), size=maker.size)
+    others = [
+        name for name, each in maker.parameters.items() if name not in kwargs and "Tensor" in str(each.annotation)
+    ]
+    return Inputs(
+        kwargs=kwargs,
+        samples=maker.batch,
+        notes=tuple(maker.notes),
+        towers=_layers(model),
+        size=maker.size,
+        hint=f"Its inputs are {', '.join(kwargs)}" + (f", and it may need {', '.join(others)}." if others else "."),
+    )
+
+
+def _layers(model: nn.Module) -> tuple[str, ...]:
+    """The layers with products, and their parents. An optional input that is left out may leave some idle."""
+    layers = (path for path, each in model.named_modules() if isinstance(each, nn.Linear | nn.Conv2d | nn.Conv3d))
+    return tuple(sorted({path for layer in layers for path in paths.lineage(layer) if path}))
 
 
 def _first(config: Mapping[str, Any], *keys: str) -> Any:
@@ -88,9 +107,8 @@ class _Maker:
         self.is_denoiser = any(name in self.parameters for name in _TIMES)
         self.channels = _first(self.config, "in_channels", "input_channels", "num_channels")
         self.is_packed = any(name in self.parameters for name in ("img_ids", "img_shapes", "video_coords"))
-        self.is_video = bool(re.search("3D|Video|Motion|SpatioTemporal", self.kind.replace("SD3", ""))) or any(
-            isinstance(each, nn.Conv3d) for each in model.modules()
-        )
+        entry = next((each for each in model.modules() if isinstance(each, nn.Conv2d | nn.Conv3d)), None)
+        self.is_video = isinstance(entry, nn.Conv3d) or bool(re.search("(?<!S)3D|Video|SpatioTemporal", self.kind))
         self.factor, self.factor_is_assumed = self._factor(factor)
         self.size: tuple[int, int] | None = None
         self.grid: tuple[int, ...] = ()
@@ -183,7 +201,9 @@ class _Maker:
 
     def _make_main(self) -> torch.Tensor:
         is_spatial = not re.search("1D|Audio|Oobleck", self.kind) and self.main in ("sample", "hidden_states", "x")
-        channels = self.channels or (None if self.is_denoiser or not hasattr(self.model, "decode") else 3)
+        channels = self.channels
+        if not self.is_denoiser and not 0 < (channels or 0) <= 4:  # It does not take pixels, or does not say so.
+            channels = 3 if hasattr(self.model, "decode") else None
         if not is_spatial or not isinstance(channels, int):
             raise self._cannot_make(self.main)
         self.size = self.request.size or self._default_size()
@@ -201,16 +221,19 @@ class _Maker:
             shape = (math.prod(self.grid), channels)
         elif self.is_video:
             shape = (frames, *shape) if self._frames_come_first else (channels, frames, rows, columns)
-        self._describe(f"a video of {frames} {'latent ' * self.is_denoiser}frames" if self.is_video else "an image")
-        if self.is_video:
+        self._describe(f"a video of {frames} {'latent ' * self.is_denoiser}frames" if frames > 1 else "an image")
+        if frames > 1:
             self.notes.append(f"For another number of frames, give the whole shape with --input {self.main}=SHAPE.")
         return self._tensor(self.batch, *shape)
 
     def _frames(self) -> int:
-        if not self.is_video or not self.is_denoiser:
-            return _FRAMES if self.is_video else 1
+        if not self.is_video or "Image" in self.kind:
+            return 1
+        if not self.is_denoiser:
+            return _FRAMES
         frames = _first(self.config, "sample_frames", "num_frames", "video_length") or _LATENT_FRAMES
-        frames = (frames - 1) // (self.config.get("temporal_compression_ratio") or 1) + 1
+        if self._frames_come_first:
+            frames = (frames - 1) // (self.config.get("temporal_compression_ratio") or 1) + 1
         return int(frames + -frames % (self.config.get("patch_size_t") or 1))
 
     def _read_main(self, given: torch.Tensor) -> None:
@@ -270,7 +293,7 @@ class _Maker:
             return self._tensor(batch, 2)
         if name == "added_time_ids":
             return self._tensor(batch, self._added_width // config["addition_time_embed_dim"])
-        if name in _TEXT_MASKS and text is not None and (is_required or name == "text_embedding_mask"):
+        if name in _TEXT_MASKS and text is not None and (is_required or not re.search(_UNMASKED, self.kind)):
             return torch.ones(text.shape[:2], dtype=torch.bool)
         if name == "encoder_hidden_states_t5" and config.get("cross_attention_dim_t5"):
             return self._tensor(batch, config["text_len_t5"], config["cross_attention_dim_t5"])

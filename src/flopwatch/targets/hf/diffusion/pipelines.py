@@ -14,8 +14,10 @@ from torch import nn
 
 from flopwatch.capture import Observer, Options
 from flopwatch.counting.count import count_with
+from flopwatch.counting.declare import declare
 from flopwatch.errors import FlopwatchError, InputError
 from flopwatch.render import units
+from flopwatch.report.call import Cost
 from flopwatch.report.records import ModuleRecord
 from flopwatch.report.report import Report, with_notes
 from flopwatch.state.walker import tensors_of
@@ -38,6 +40,8 @@ _LEFT_OUT = ("safety_checker", "feature_extractor", "watermarker")
 _FLAGS = {"num_inference_steps": "--steps", "height": "--size", "width": "--size", "max_sequence_length": "--seq"}
 _OURS = ("self", "prompt", "class_labels", "batch_size", "output_type", "return_dict")
 _MOST_STEPS = 10_000
+_PROMPT = "Each prompt, a negative one too, is assumed to have {} tokens before it is cut or padded."
+_SCHEDULE = "The scheduler's table of noise levels, which has no product, is taken to be free."
 _ALONE = "Count its parts one at a time, as in hf:FOLDER/unet or hf:OWNER/MODEL/transformer."
 
 
@@ -56,7 +60,7 @@ class Pipeline(nn.Module):
 
     def forward(self, **arguments: Any) -> Any:
         for tokenizer in self.tokenizers:
-            tokenizer.prompt_tokens = min(PROMPT_TOKENS, arguments.get("max_sequence_length") or PROMPT_TOKENS)
+            tokenizer.prompt_tokens = _prompt_tokens(arguments)
         try:
             images = tensors_of(self.pipeline(**arguments), in_objects=True)
         except Exception as error:
@@ -98,6 +102,7 @@ def load(source: str, index: dict[str, Any], request: Request) -> Target:
     pipeline.set_progress_bar_config(disable=True)
     model = Pipeline(pipeline, components).eval()
     notes = [f"Left out, with any parameters: {', '.join(left_out)}."] if left_out else []
+    notes += [_SCHEDULE] if "scheduler" in components else []
     if kind.__name__ not in CHECKED:
         notes.append(
             f"This follows the code of {kind.__name__}, but flopwatch has not been checked against a real run of that "
@@ -155,9 +160,12 @@ def _component(source: str, key: str, entry: list[str], settings: dict[str, Any]
         scheduler = class_named(kind, "SchedulerMixin", name)
         fields = with_settings(name, scheduler, read("scheduler_config.json"), settings)
         try:
-            return scheduler.from_config(fields)
+            built = scheduler.from_config(fields)
         except Exception as error:
             raise InputError(f"Cannot build {name}: {summary_of(error)}. Check its configuration.") from error
+        # Most work out their table of noise levels in NumPy, which would be listed as uncounted.
+        built.set_timesteps = declare(Cost(), f"{kind}.set_timesteps")(built.set_timesteps)
+        return built
     module = diffusers if library == "diffusers" else getattr(diffusers.pipelines, library, None)
     if module is None:
         raise InputError(f"Cannot build {name}, a {kind} of {library}, from a config. {_ALONE}")
@@ -191,7 +199,12 @@ def _inputs(model: Pipeline, settings: Mapping[str, Any], request: Request) -> I
     ours |= {**chosen, "height": height, "width": width}
     kwargs = {**{key: value for key, value in ours.items() if key in takes and value is not None}, **settings}
     samples = batch * (settings.get("num_images_per_prompt") or 1)
-    return Inputs(kwargs=kwargs, samples=samples, size=request.size or usual)
+    notes = (_PROMPT.format(_prompt_tokens(kwargs)),) if model.tokenizers else ()
+    return Inputs(kwargs=kwargs, samples=samples, notes=notes, size=request.size or usual)
+
+
+def _prompt_tokens(arguments: Mapping[str, Any]) -> int:
+    return min(PROMPT_TOKENS, arguments.get("max_sequence_length") or PROMPT_TOKENS)
 
 
 def _default_size(model: Pipeline) -> tuple[int, int] | None:
@@ -235,8 +248,6 @@ class _Notes(Observer):
         if images and turns:
             seen = sum(each.calls * math.prod(each.input_shapes[0][:1]) for each in denoisers)
             notes += self._guidance(seen / images[0] / turns)
-        if model.tokenizers:
-            notes.append(f"The prompt is assumed to have {model.tokenizers[0].prompt_tokens} tokens before padding.")
         if report.memory is not None:
             notes.append("The denoiser's memory is that of its first call, and nothing is offloaded.")
         inputs = [model.kind]
