@@ -40,6 +40,7 @@ def test_open_dimensions_are_followed_through_the_graph(dynamo):
 
     assert report.macs == bert_macs(3, 33, 1, 32, 48)
     assert report.params == sum(weight.numel() for weight in model.parameters())
+    assert not any(each.tied_params for each in report.modules)
     dense = next(each for each in report.modules if each.path == "model.encoder.layer.0.intermediate.dense")
     assert (dense.input_shapes, dense.output_shapes, dense.params) == (((3, 33, 32),), ((3, 33, 48),), 33 * 48)
     with pytest.raises(fw.InputError, match=r"cannot run on x=1x41: .* Choose other sizes"):

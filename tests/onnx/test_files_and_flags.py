@@ -10,6 +10,7 @@ import pytest
 import flopwatch as fw
 from flopwatch.cli import main
 from flopwatch.importers.onnx.file import load
+from tests.docs.pages import run_page
 from tests.onnx.graphs import INT64, linear, model, node, save
 
 
@@ -24,6 +25,18 @@ def test_the_command_needs_neither_torch_nor_the_external_weights():
     assert done.returncode == 0, done.stderr
     report = fw.load("r.json")
     assert (report.module("fc").macs, report.params, report.run.tokens) == (2 * 1024 * 8 * 512, 8 * 512, 2048)
+
+
+def test_sizes_among_the_external_weights_are_named_as_the_cause():
+    made = model([node("Reshape", "x s", "a"), node("MatMul", "a w")], {"x": [2, 8]}, {"s": (4, 4), "w": [4, 4]})
+    onnx.save(made, "model.onnx", save_as_external_data=True, size_threshold=0)
+
+    with pytest.warns(fw.UncountedWarning):
+        assert "size_threshold" in fw.read_onnx("model.onnx").run.notes[-1]
+
+
+def test_the_example_in_the_docs():
+    run_page("docs/onnx.md")
 
 
 def test_weights_inside_the_file_are_not_loaded():

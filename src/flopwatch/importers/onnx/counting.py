@@ -13,7 +13,7 @@ from flopwatch.importers.onnx import modules
 from flopwatch.importers.onnx.file import inlined
 from flopwatch.importers.onnx.inputs import Bound, Sizes, bind
 from flopwatch.importers.onnx.nodes import SHAPE_LOST, Value
-from flopwatch.importers.onnx.walk import MisfitError, Step, Walk
+from flopwatch.importers.onnx.walk import MOST_SIZES, MisfitError, Step, Walk
 from flopwatch.report.call import CannotPriceError, listing
 from flopwatch.report.records import Attention, Run
 from flopwatch.report.report import Report
@@ -21,8 +21,8 @@ from flopwatch.rules.tally import Tally, estimated_in
 
 _AS_WRITTEN = (
     "This is the ONNX graph as it is written; a runtime may fuse nodes. Its exporter may have folded batch norm into "
-    "convolutions, precomputed constants, and merged or dropped weights, so parameters and FLOPs beside the MACs can "
-    "differ from the original's."
+    "convolutions, precomputed constants, and merged, copied or dropped weights, so parameters and FLOPs beside the "
+    "MACs can differ from the original's."
 )
 _PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 _CACHE_SWITCH = "use_cache_branch"
@@ -68,7 +68,7 @@ def count_model(
         weight_free=True,
         samples=batch,
         tokens=batch and seq and batch * seq,
-        notes=(*bound.notes, _AS_WRITTEN, *_notes(walk.steps, attention)),
+        notes=(*bound.notes, _AS_WRITTEN, *_notes(model, walk.steps, attention)),
         estimated=estimated_in(rows),
     )
     return Report(rows=rows, modules=Tally.modules(known, rows), run=run), walk.steps
@@ -78,14 +78,24 @@ def _shown(bound: Bound) -> str:
     return listing([f"{name}={spec}" for name, spec in bound.specs.items()])
 
 
-def _notes(steps: Sequence[Step], attention: Attention) -> Iterator[str]:
+def _is_external_size(tensor: onnx.TensorProto) -> bool:
+    is_small = len(tensor.dims) <= 1 and sum(tensor.dims) <= MOST_SIZES
+    return is_small and tensor.data_type == tensor.INT64 and tensor.data_location == tensor.EXTERNAL
+
+
+def _notes(model: onnx.ModelProto, steps: Sequence[Step], attention: Attention) -> Iterator[str]:
     run = [step for step in steps if step.times]
     lost = [step.node for step in run if any(each.facts.get("uncounted") == SHAPE_LOST for each in step.calls)]
     if lost:
         yield (
-            f"Nodes with an unknown shape are uncounted, so the totals are a lower bound. There are {len(lost):,}, "
-            f"from {lost[0].kind} in {lost[0].module or 'the top module'} on."
+            f"Nodes with an unknown shape are uncounted, so the totals are a lower bound. The first is "
+            f"{lost[0].kind} in {lost[0].module or 'the top module'}."
         )
+        if any(map(_is_external_size, model.graph.initializer)):
+            yield (
+                "The file keeps even lists of sizes among its external weights, which are not read. Save it again "
+                "with onnx.save's default size_threshold."
+            )
     unpacked = {node.outputs[0] for node, _, _ in run if node.kind == "DequantizeLinear"}
     if any(node.kind in _PRODUCTS and unpacked.intersection(node.inputs) for node, _, _ in run):
         yield "Products after DequantizeLinear count in floats, as written. A runtime may run them in integers."

@@ -67,8 +67,13 @@ def _parameters(nodes: Sequence[Node], modules: Mapping[str, None]) -> tuple[Cou
     sizes: dict[Stored, int] = {}
     users: dict[Stored, dict[str, None]] = defaultdict(dict)
     scores = {node.inputs[0] for node in nodes if node.kind == "Softmax" and node.inputs}
+    # A layer's result on constants, as of a position embedding, still stems from its weight, and is no second use.
+    applied: dict[Value | None, set[Stored]] = {}
     for node in nodes:
-        for weight, size in _weights_of(node):
+        earlier = {weight for value in node.inputs for weight in applied.get(value, ())}
+        own = {weight: size for weight, size in _weights_of(node) if weight not in earlier}
+        applied |= {value: earlier | own.keys() for value in node.outputs if value.stored}
+        for weight, size in own.items():
             is_on_scores = node.kind == "Add" and weight.spec.ndim > 2 and scores.intersection(node.outputs)
             if is_on_scores and weight.spec.shape[-2] > 1 and not owner_in(weight.name):
                 continue  # An attention mask that the exporter worked out.

@@ -29,7 +29,7 @@ from flopwatch.rules import table
 
 Scope = MutableMapping[str, Value]
 
-_MOST_SIZES = 64
+MOST_SIZES = 64
 """The elements of a list of sizes, pads or splits."""
 _MOST_UNROLLED = 50_000
 """The nodes of all loops whose turns differ."""
@@ -347,4 +347,4 @@ def _computes_sizes(node: Node) -> bool:
     tensors = [each for each in (*node.inputs, *node.outputs) if each is not None]
     if node.op in ("onnx::Shape", "onnx::Size"):
         return True
-    return all(each.data is not None and each.data.ndim <= 1 and each.data.size <= _MOST_SIZES for each in tensors)
+    return all(each.data is not None and each.data.ndim <= 1 and each.data.size <= MOST_SIZES for each in tensors)
