@@ -38,7 +38,9 @@ def test_tutorial(tmp_path, capsys):
     assert [main(command[1:]) for command in commands] == [0, 1]
 
 
-@pytest.mark.parametrize("page", ["advice.md", "api.md", "counting.md", "fit.md", "rules.md"])
+@pytest.mark.parametrize(
+    "page", ["advice.md", "api.md", "compare.md", "counting.md", "fit.md", "formulas.md", "rules.md"]
+)
 def test_reference_pages(page, monkeypatch):
     """Their examples assert their own figures."""
     monkeypatch.setattr("flopwatch.rules.table._USERS", {})
