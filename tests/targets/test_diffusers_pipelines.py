@@ -1,6 +1,7 @@
 """A pipeline that is counted from its config files, against the real one under torch's own counter."""
 
 import json
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -85,6 +86,7 @@ def test_repeated_steps_have_the_rows_and_calls_of_steps_that_ran():
     assert figures(report.module("unet")) == figures(real)
     assert report.run.inputs == "StableDiffusionPipeline, 16x16 pixels, 4 steps"
     notes = " ".join(report.run.notes)
+    assert "StableDiffusionPipeline for 16x16 pixels in 4 steps" in notes
     assert "unet: 5 calls on 2x4x8x8" in notes
     assert "PNDMScheduler takes 5 turns for 4 steps" in notes
     assert "sees each image 2 times in a step. To turn that off: --set guidance_scale=1" in notes
@@ -108,6 +110,21 @@ def test_a_pipeline_that_was_not_checked_says_so():
 
     assert report.macs == torchs_macs(partial(pipeline, num_inference_steps=5))
     assert "has not been checked against a real run" in " ".join(report.run.notes)
+
+
+def test_a_hub_id_names_a_pipeline_or_one_of_its_models(monkeypatch):
+    pipeline = saved(tiny.dit)
+    folder = Path("cache/models--someone--dit")
+    shutil.copytree("pipe", folder / "snapshots" / ("0" * 40))
+    (folder / "refs").mkdir()
+    (folder / "refs" / "main").write_text("0" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("cache").resolve()))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    whole, part = report_of("count hf:someone/dit --steps 3"), report_of("count hf:someone/dit/transformer --size 16")
+
+    assert whole.macs == torchs_macs(partial(pipeline, [0], num_inference_steps=3))
+    assert whole.module("transformer").macs == 3 * 2 * part.macs  # With guidance.
 
 
 def test_what_a_pipeline_refuses():

@@ -199,8 +199,12 @@ def _inputs(model: Pipeline, settings: Mapping[str, Any], request: Request) -> I
     ours |= {**chosen, "height": height, "width": width}
     kwargs = {**{key: value for key, value in ours.items() if key in takes and value is not None}, **settings}
     samples = batch * (settings.get("num_images_per_prompt") or 1)
-    notes = (_PROMPT.format(_prompt_tokens(kwargs)),) if model.tokenizers else ()
-    return Inputs(kwargs=kwargs, samples=samples, notes=notes, size=request.size or usual)
+    size, steps = request.size or usual, request.steps or getattr(takes.get("num_inference_steps"), "default", None)
+    what = f" for {shape_text(size)} pixels" if size else ""
+    what += f" in {units.plural(steps, 'step')}" if isinstance(steps, int) else ""
+    notes = [f"This is one call of {model.kind}{what}, with its own defaults for all that was not set."]
+    notes += [_PROMPT.format(_prompt_tokens(kwargs))] if model.tokenizers else []
+    return Inputs(kwargs=kwargs, samples=samples, notes=tuple(notes), size=size)
 
 
 def _prompt_tokens(arguments: Mapping[str, Any]) -> int:
@@ -240,8 +244,7 @@ class _Notes(Observer):
         turns = len(timesteps) if (timesteps := getattr(scheduler, "timesteps", None)) is not None else 0
         images = next(iter(report.modules[0].output_shapes), ())
         parts = [each for each in report.modules if each.path in dict(model.named_children())]
-        notes = [f"This is one call of {model.kind}, with its own defaults for all that was not set."]
-        notes += [_cost_of(report, part) for part in parts if report.module(part.path).macs]
+        notes = [_cost_of(report, part) for part in parts if report.module(part.path).macs]
         if turns and isinstance(steps, int) and turns != steps:
             notes.append(f"{type(scheduler).__name__} takes {turns:,} turns for {units.plural(steps, 'step')}.")
         denoisers = [each for each in parts if each.path.startswith(("unet", "transformer")) and each.input_shapes]
