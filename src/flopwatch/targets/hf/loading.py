@@ -25,4 +25,4 @@ def load(source: str, request: Request) -> Target:
     from flopwatch.targets.hf.diffusion import models, pipelines
 
     is_pipeline = path.name == config_file.INDEX or str(fields["_class_name"]).endswith("Pipeline")
-    return (pipelines if is_pipeline else models).load(source, fields, request)
+    return (pipelines.load if is_pipeline else models.load)(source, fields, request)
