@@ -30,7 +30,7 @@ def dtype_name(number: int) -> str:
 def dtype_number(name: str) -> int:
     if not name:
         raise ValueError("a tensor has no known dtype")
-    return next(number for number in onnx.TensorProto.DataType.values() if dtype_name(number) == name)
+    return next(int(number) for number in onnx.TensorProto.DataType.values() if dtype_name(number) == name)
 
 
 @dataclass(eq=False)
