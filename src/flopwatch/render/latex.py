@@ -71,7 +71,7 @@ def escape(text: str) -> str:
 def _character(character: str) -> str:
     if character in _SYMBOLS or character.isascii():
         return _SYMBOLS.get(character, character)
-    letter, *marks = unicodedata.normalize("NFKD", character)
+    letter, *marks = list(unicodedata.normalize("NFKD", character))
     if not marks and letter != character:
         return _character(letter)
     if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:

@@ -60,7 +60,8 @@ def _size_keys(model: Any) -> list[str]:
 
 
 def _keywords(model: Any) -> list[str]:
-    return [name for kind in type(model).__mro__[:-1] for name in inspect.signature(kind.__init__).parameters]
+    kinds: tuple[Any, ...] = type(model).__mro__[:-1]
+    return [name for kind in kinds for name in inspect.signature(kind.__init__).parameters]
 
 
 def _config_keys(fields: Mapping[str, Any], prefix: str) -> Iterator[str]:

@@ -182,7 +182,9 @@ class _Deriver:
 
     def _count(self, batch: int, size: int) -> Report | None:
         self._progress.update(f"Counting a batch of {batch}" + (f" at {size:,}" if self._variable else ""))
-        sizes: dict[str, Any] = {"seq": {"seq": size}, "size": {"size": (size, size)}, None: {}}[self._variable]
+        sizes: dict[str, Any] = {}
+        if self._variable is not None:
+            sizes[self._variable] = size if self._variable == "seq" else (size, size)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", UncountedWarning)  # The first count has said so.
