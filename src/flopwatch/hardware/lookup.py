@@ -81,6 +81,16 @@ def listed_memory(name: str) -> ListedMemory | None:
     return None
 
 
+def listed_node(name: str) -> dict[str, Any] | None:
+    """The usual node of a rated record, with its source in full."""
+    table = _table()
+    for node in table["nodes"]:
+        names = (table["devices"][each]["name"] for each in node["devices"])
+        if any(name == each or name.startswith(f"{each} (") for each in names):
+            return {**node, "source": table["sources"][node["source"]]}
+    return None
+
+
 def variants_of(name: str) -> list[str]:
     """The short names that hold every word of `name`, as "h100-sxm" and "h100-pcie" do for "H100"."""
     wanted = set(_words(name))

@@ -6,7 +6,7 @@ import json
 import re
 from functools import cache
 from importlib import resources
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flopwatch.hardware.dtypes import peak_for
 from flopwatch.hardware.gpus import gpu_of
@@ -36,9 +36,15 @@ class Rates(NamedTuple):
 
 
 @cache
+def rate_table() -> dict[str, dict[str, Any]]:
+    """Each constant with its source. Forecasts read more of them than `Rates` has."""
+    text = resources.files(__package__).joinpath("rates.json").read_text(encoding="utf-8")
+    return dict(json.loads(text))
+
+
+@cache
 def rates() -> Rates:
-    table = json.loads(resources.files(__package__).joinpath("rates.json").read_text(encoding="utf-8"))
-    return Rates(**{name: entry["value"] for name, entry in table.items()})
+    return Rates(*(rate_table()[name]["value"] for name in Rates._fields))
 
 
 class Product(NamedTuple):

@@ -1,0 +1,1 @@
+"""Holds the forecasts of `flopwatch plan` against published runs."""

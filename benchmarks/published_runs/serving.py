@@ -1,0 +1,1 @@
+"""Forecasts a published inference run from its configuration alone."""

@@ -1,0 +1,200 @@
+"""How a job is divided among ranks, how its trainer runs it, and which divisions a model allows. Needs no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+from flopwatch.errors import InputError, did_you_mean
+from flopwatch.planning.forecasts.rewriting import Recompute
+from flopwatch.planning.forecasts.work import Unit, Work
+
+Sharding = Literal["ddp", "zero1", "zero2", "zero3", "fsdp", "hsdp"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """Ranks are placed in the order tensor, context, data, pipeline, the first innermost. dp x tp x pp x cp GPUs."""
+
+    dp: int = 1
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    ep: int = 1
+    """The experts are divided among this many of the data-parallel and context-parallel ranks."""
+    vpp: int = 1
+    """The chunks of layers on each stage. 1 is the 1F1B schedule, and more is the interleaved one."""
+    sharding: Sharding = "ddp"
+    replicas: int = 1
+    """Under HSDP: the groups that each hold a whole copy."""
+    micro_batch: int = 1
+    checkpointing: Recompute = "none"
+    checkpointed_share: float = 1.0
+    """Of the blocks."""
+    sequence_parallel: bool = False
+
+    @property
+    def gpus(self) -> int:
+        return self.dp * self.tp * self.pp * self.cp
+
+    @property
+    def gathers_weights(self) -> bool:
+        return self.sharding in ("zero3", "fsdp", "hsdp")
+
+    def __str__(self) -> str:
+        words = [f"{self.sharding} {self.dp}" if self.dp * self.cp > 1 else ""]
+        words[0] += f" in {self.replicas} groups" if self.replicas > 1 else ""
+        words += [f"{name} {size}" for name in ("tp", "pp", "vpp", "cp", "ep") if (size := getattr(self, name)) > 1]
+        words += [f"micro-batch {self.micro_batch}"]
+        share = f" of {self.checkpointed_share:.0%} of the blocks" if self.checkpointed_share < 1 else ""
+        words += [f"{self.checkpointing} checkpointing{share}"] * (self.checkpointing != "none")
+        return ", ".join(filter(None, words))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trainer:
+    """What differs between frameworks that run the same layout. The defaults are those of a well-tuned one."""
+
+    compiled: bool = False
+    """A compiler fuses all memory-bound work between two products."""
+    fused_kernels: bool = True
+    """Norms, activations and the like each have one kernel, as in Transformer Engine or Liger."""
+    fused_loss: bool = True
+    """The cross-entropy makes no float32 copies of the logits."""
+    attention_kernel: Literal["flash", "cudnn", "unfused"] = "cudnn"
+    """"flash" is FlashAttention-2. "cudnn" also stands for FlashAttention-3, and for Transformer Engine's choice."""
+    fp8: bool = False
+    """The blocks' linear layers multiply in fp8."""
+    overlap_data: bool = True
+    """Gradients and weights travel while the GPU computes."""
+    overlap_tensor: bool = False
+    """So do the collectives of tensor parallelism."""
+    context_exchange: Literal["ring", "all-to-all"] = "ring"
+    reentrant: bool = False
+    """A checkpoint runs its whole block again, and does not stop before the last product."""
+    keeps_gathered_inputs: bool = False
+    """Under sequence parallelism a split layer saves its gathered input, and does not gather it again in backward."""
+    plan_as_written: bool = False
+    """Tensor parallelism as Transformers applies it: an all-reduce for each layer's input, and gathered logits."""
+    half_reduction: bool = False
+    """Gradients are reduced in 16 bits, though they are kept in 32."""
+    offload_activations: bool = False
+    """What blocks save for backward waits in the host's memory."""
+    optimizer_in_backward: bool = False
+
+
+FRAMEWORKS = {
+    "megatron": Trainer(reentrant=True),
+    "torchtitan": Trainer(compiled=True, fused_kernels=False, attention_kernel="flash", keeps_gathered_inputs=True),
+    "transformers": Trainer(fused_kernels=False, fused_loss=False, attention_kernel="flash", plan_as_written=True),
+}
+
+
+def checked(record: type[Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Takes the record's fields out of `given`, without those that are None, and refuses a value of the wrong kind."""
+    hints, found = get_type_hints(record), {}
+    for name in [each.name for each in fields(record) if given.get(each.name) is not None]:
+        value, kind, flag = given[name], hints[name], f"--{name.replace('_', '-')}"
+        if get_origin(kind) is Literal:
+            if name == "checkpointing" and isinstance(value, bool):
+                value = "full" if value else "none"
+            plain = str(value).strip().lower().replace("zero-", "zero")
+            if (value := plain) not in (known := get_args(kind)):
+                raise InputError(f"{flag} takes {', '.join(known)}, not {plain!r:.80}.{did_you_mean(plain, known)}")
+        elif kind is bool and not isinstance(value, bool):
+            raise InputError(f"{name} takes True or False, not {value!r:.80}.")
+        elif kind is int and (type(value) is not int or value < 1):
+            raise InputError(f"{flag} takes a whole number of 1 or more, not {value!r:.80}.")
+        elif kind is float and (type(value) not in (int, float) or not 0 < value <= 1):
+            raise InputError(f"{flag} takes a share above 0 and up to 1, not {value!r:.80}.")
+        found[name] = value
+    for each in fields(record):
+        given.pop(each.name, None)
+    return found
+
+
+def trainer_for(framework: str | None, given: dict[str, Any]) -> Trainer:
+    """Takes its settings out of `given`."""
+    name = None if framework is None else str(framework).strip().lower()
+    if name is not None and name not in FRAMEWORKS:
+        hint = did_you_mean(name, FRAMEWORKS)
+        raise InputError(f"--framework takes {', '.join(FRAMEWORKS)}, not {framework!r:.80}.{hint}")
+    return replace(FRAMEWORKS[name] if name else Trainer(), **checked(Trainer, given))
+
+
+def undivided(part: int, flag: str, whole: int, what: str) -> str:
+    """A sentence if `part` does not divide `whole`, and otherwise nothing."""
+    return f"{flag} {part:,} does not divide {what.format(f'{whole:,}')}." if whole % part else ""
+
+
+def tensor_fault(work: Work, tp: int, may_copy_keys: bool = False) -> str:
+    """Why the model cannot be split so many ways. Empty if it can. A vocabulary is padded."""
+    if tp == 1:
+        return ""
+    if work.cannot_split:
+        return f"--tp {tp} cannot split {work.name}: {work.cannot_split}."
+    if fault := undivided(tp, "--tp", work.heads or tp, "the {} attention heads"):
+        return fault
+    copies_keys = may_copy_keys and tp % (work.key_heads or 1) == 0
+    if not copies_keys and (fault := undivided(tp, "--tp", work.key_heads or tp, "the {} key-value heads")):
+        return fault
+    for weight in (each for unit in dict.fromkeys(work.blocks) for each in unit.weights if each.split_width):
+        if fault := undivided(tp, "--tp", weight.split_width, "the width {} of "):
+            return f"{fault[:-1]}{weight.module}."
+    return ""
+
+
+def expert_fault(work: Work, ep: int) -> str:
+    if ep > 1 and not work.experts:
+        return f"--ep {ep} divides experts, and {work.name} has none."
+    return undivided(ep, "--ep", work.experts or ep, "the {} experts")
+
+
+def fault_of(layout: Layout, work: Work, trainer: Trainer, global_batch: int) -> str:
+    """Why this layout cannot train the model. Empty if it can."""
+    dp, cp, chunks = layout.dp, layout.cp, layout.pp * layout.vpp
+    samples = dp * layout.micro_batch
+    if global_batch % samples:
+        return (
+            f"{dp:,} data-parallel ranks with a micro-batch of {layout.micro_batch:,} take {samples:,} samples at a "
+            f"time, which does not divide the global batch of {global_batch:,}."
+        )
+    if fault := tensor_fault(work, layout.tp) or expert_fault(work, layout.ep):
+        return fault
+    if chunks > max(len(work.blocks), 1):
+        asked = f"--pp {layout.pp}" + (f" with --vpp {layout.vpp}" if layout.vpp > 1 else "")
+        return f"{asked} needs {chunks:,} blocks or more, and {work.name} has {len(work.blocks):,}."
+    if layout.vpp > 1 and layout.pp == 1:
+        return f"--vpp {layout.vpp} interleaves the stages of a pipeline, and --pp is 1."
+    if layout.replicas > 1 and layout.sharding != "hsdp":
+        return f"--replicas is for hsdp, not for {layout.sharding}."
+    if cp > 1 and not (work.tokens and any(each.kind == "attention" for unit in work.units for each in unit.forward)):
+        return f"--cp {cp} needs fused attention over a sequence of tokens, and this step has none."
+    micro_batches, shards = global_batch // samples, dp * cp // layout.replicas
+    if trainer.optimizer_in_backward and micro_batches > 1:
+        return f"An update inside backward allows one micro-batch in a step, and this layout has {micro_batches:,}."
+    split = cp * (layout.tp if layout.sequence_parallel else 1)
+    heads = (work.heads or layout.tp) // layout.tp if trainer.context_exchange == "all-to-all" else cp
+    return (
+        undivided(layout.replicas, "--replicas", dp, "the {} data-parallel ranks")
+        or undivided(layout.ep, "--ep", shards, "the {} ranks that share out the batch")
+        or undivided(cp, "--cp", work.tokens or cp, "the {} tokens of a sample")
+        or undivided(split, "Sequence parallelism over", work.tokens or split, "the {} tokens of a sample")
+        or undivided(cp, "--cp", heads, "the {} attention heads of a rank")
+        or (layout.vpp > 1 and undivided(layout.pp, "Interleaving --pp", micro_batches, "the {} micro-batches"))
+        or ""
+    )
+
+
+def stages_of(work: Work, pp: int, vpp: int) -> list[list[Unit]]:
+    """The blocks of each stage. Where they do not divide evenly, the chunks at the two ends get fewer."""
+    chunks = pp * vpp
+    least, extra = divmod(len(work.blocks), chunks)
+    larger = set([*range(1, chunks - 1), 0][:extra])
+    stages: list[list[Unit]] = [[] for _ in range(pp)]
+    start = 0
+    for chunk in range(chunks):
+        end = start + least + (chunk in larger)
+        stages[chunk % pp] += work.blocks[start:end]
+        start = end
+    return stages

@@ -1,0 +1,177 @@
+"""What fused kernels and activation checkpointing make of a unit's eager kernels. Needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from flopwatch.planning.forecasts.work import Access, Kernel, Unit, Value
+from flopwatch.report import paths
+
+Fusion = Literal["none", "layers", "all"]
+"""Hand-written kernels fuse within a layer, such as a norm or a gated activation. A compiler also fuses across them."""
+
+Recompute = Literal["none", "attention", "selective", "full"]
+
+_ENDS_A_KERNEL = ("aten::_softmax", "aten::_safe_softmax", "aten::_softmax_backward_data")
+_NEVER_FUSED = ("embedding", "sort", "topk", "histc", "cumsum")
+
+
+def fused(unit: Unit, fusion: Fusion) -> Unit:
+    """Each run of memory-bound kernels becomes one, and what stays inside it is never written.
+
+    Backward reads what such a tensor was made from, and computes it again, unless the tensor itself is smaller.
+    """
+    if fusion == "none":
+        return unit
+    layers = {weight.module for weight in unit.weights}
+    forward, backward = (list(_runs(kernels, fusion, layers)) for kernels in (unit.forward, unit.backward))
+    run_of = {kernel: index for index, run in enumerate(forward + backward) for kernel in run}
+    maker = {each.value: kernel for kernel in reversed(unit.forward + unit.backward) for each in kernel.writes}
+    in_forward = set(unit.forward)
+    written = {value for value in maker if value.leaves or not _is_fusible(maker[value])}
+    saved: dict[Value, None] = {}
+    for kernel in run_of:
+        for value, _ in kernel.reads:
+            if value in maker and run_of[maker[value]] != run_of[kernel]:
+                if maker[value] in in_forward and kernel not in in_forward and _is_fusible(kernel):
+                    saved[value] = None
+                else:
+                    written.add(value)
+    read = {value for kernel in run_of for value, _ in kernel.reads}
+    written |= {value for value in maker if value not in read and maker[value] not in in_forward}  # Gradients.
+
+    def sources(value: Value, seen: set[Value]) -> list[Access]:
+        if value in written or value not in maker:
+            return [Access(value, value.bytes)]
+        new = [each for each in maker[value].reads if each.value not in seen]
+        seen.update(each.value for each in new)
+        is_outside = {each.value: each.value in written or each.value not in maker for each in new}
+        return [part for each in new for part in ([each] if is_outside[each.value] else sources(each.value, seen))]
+
+    stand_ins: dict[Value, list[Access]] = {}
+    for value in sorted(saved.keys() - written, key=lambda value: value.bytes):
+        parts = sources(value, {value})
+        if "dropout" in maker[value].op or value.bytes < max((each.bytes for each in parts), default=0):
+            written.add(value)
+        else:
+            stand_ins[value] = parts
+    merged = [[_merged(run, written, stand_ins) for run in runs] for runs in (forward, backward)]
+    return replace(unit, forward=merged[0], backward=merged[1])
+
+
+def _is_fusible(kernel: Kernel) -> bool:
+    return kernel.kind == "other" and not any(word in kernel.op for word in _NEVER_FUSED)
+
+
+def _runs(kernels: Iterable[Kernel], fusion: Fusion, layers: set[str]) -> Iterator[list[Kernel]]:
+    """A module without weights, such as an activation, is part of its parent's kernel."""
+
+    def layer_of(kernel: Kernel) -> str | None:
+        return next((path for path in (kernel.module, paths.parent_of(kernel.module)) if path in layers), None)
+
+    run: list[Kernel] = []
+    for kernel in kernels:
+        if run:
+            last = run[-1]
+            leaves_layer = layer_of(last) != layer_of(kernel)
+            is_apart = fusion == "layers" and (leaves_layer or last.op in _ENDS_A_KERNEL)
+            if is_apart or not (_is_fusible(last) and _is_fusible(kernel)):
+                yield run
+                run = []
+        run.append(kernel)
+    if run:
+        yield run
+
+
+def _merged(run: list[Kernel], written: set[Value], stand_ins: dict[Value, list[Access]]) -> Kernel:
+    if not _is_fusible(run[0]):
+        return run[0]
+    reads: dict[Value, int] = {}
+    writes: dict[Value, int] = {}
+    for kernel in run:
+        for access in kernel.reads:
+            for value, size in [] if access.value in writes else stand_ins.get(access.value, [access]):
+                if value not in writes:
+                    reads[value] = min(value.bytes, reads.get(value, 0) + size)
+        writes |= {value: max(size, writes.get(value, 0)) for value, size in kernel.writes}
+    kept = tuple(Access(value, size) for value, size in writes.items() if value in written)
+    return replace(run[0], reads=tuple(map(Access._make, reads.items())), writes=kept)
+
+
+def recomputed(unit: Unit, how: Recompute, is_reentrant: bool) -> list[Kernel]:
+    """The kernels of forward that run again before backward.
+
+    "attention" repeats the attention itself, as Megatron's selective recomputation does. "selective" keeps the results
+    of attention and of every second product, as torchtitan does. Unless it is reentrant, a checkpoint stops as soon as
+    it has all that backward reads.
+    """
+    kernels = unit.forward
+    if how == "none" or not unit.backward:
+        return []
+    if how == "attention":
+        scores = [index for index, each in enumerate(kernels) if each.kind != "other" and not _has_weight(each)]
+        return kernels[scores[0] : scores[-1] + 1] if scores else []
+    if not is_reentrant:
+        needed = {value for kernel in unit.backward for value, _ in kernel.reads}
+        last = max((index for index, each in enumerate(kernels) if _writes(each, needed)), default=-1)
+        kernels = kernels[: last + 1]
+    if how == "full":
+        return kernels
+    kept = {*[each for each in unit.forward if each.kind == "product" and _has_weight(each)][::2]}
+    return [each for each in kernels if each.kind != "attention" and each not in kept]
+
+
+def _has_weight(kernel: Kernel) -> bool:
+    return any(each.value.weight is not None for each in kernel.reads)
+
+
+def _writes(kernel: Kernel, values: set[Value]) -> bool:
+    return any(each.value in values for each in kernel.writes)
+
+
+class Lifetimes(NamedTuple):
+    """Of a unit's tensors, without its weights and their gradients."""
+
+    kept: list[Value]
+    """From the end of forward to the start of backward."""
+    forward: list[list[Value]]
+    """Those that are alive at each kernel."""
+    backward: list[list[Value]]
+
+
+def lifetimes(unit: Unit, again: Sequence[Kernel]) -> Lifetimes:
+    """A tensor lives from the kernel that writes it to the last that reads it."""
+    own = dict.fromkeys(value for kernel in unit.forward for value, _ in kernel.writes)
+    later = [*again, *unit.backward]
+    rewritten: set[Value] = set()
+    needed: dict[Value, None] = {}
+    for kernel in later:
+        needed |= {value: None for value, _ in kernel.reads if value not in rewritten}
+        rewritten.update(value for value, _ in kernel.writes)
+    kept = [value for value in own if value in needed or value.is_shared]
+    streams = [unit.stream] if unit.stream is not None else []
+    kept += [value for value in streams if value in needed]
+    incoming = [value for value in needed if value.grows and value not in own and value not in streams]
+    incoming = [value for value in incoming if value.leaves and not _is_read_by(unit.forward, value)]
+    return Lifetimes(kept, _alive(unit.forward, streams, set(kept), False), _alive(later, kept + incoming, set(), True))
+
+
+def _is_read_by(kernels: Iterable[Kernel], value: Value) -> bool:
+    return any(each.value is value for kernel in kernels for each in kernel.reads)
+
+
+def _alive(kernels: Sequence[Kernel], before: list[Value], stays: set[Value], is_backward: bool) -> list[list[Value]]:
+    last = {value: index for index, kernel in enumerate(kernels) for value, _ in (*kernel.reads, *kernel.writes)}
+    alive, levels = dict.fromkeys(before), [before]
+    for index, kernel in enumerate(kernels):
+        for value, _ in kernel.writes:
+            if value.grows or not is_backward or value.weight is not None:
+                alive[value] = None
+        levels.append(list(alive))
+        for value, _ in (*kernel.reads, *kernel.writes):
+            is_result = value.leaves and value not in before
+            if last[value] == index and value not in stays and not is_result:
+                alive.pop(value, None)
+    return levels

@@ -1,0 +1,131 @@
+"""One step of a model as plain data: its kernels in order, and the tensors between them. Needs no torch.
+
+The step is recorded at a batch that is a prime, and that divides no other size of the model. So whatever that prime
+divides grows with the tokens of a micro-batch, and the one recording serves every batch.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Kind = Literal["product", "attention", "other"]
+Style = Literal["", "columns", "rows"]
+"""How tensor parallelism splits a layer: by its outputs, by its inputs, or not at all."""
+
+
+@dataclass(eq=False, slots=True)
+class Weight:
+    module: str
+    shape: tuple[int, ...]
+    numel: int
+    bytes: int
+    """As it is stored, which for a quantized one includes its scales."""
+    is_trained: bool = False
+    is_quantized: bool = False
+    is_expert: bool = False
+    is_split: bool = False
+    """Among the tensor-parallel ranks."""
+    split_width: int = 0
+    """The size that they divide."""
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """One storage."""
+
+    bytes: int
+    grows: bool
+    """With the tokens."""
+    weight: Weight | None = None
+    """The weight that it is, or is a copy of."""
+    is_split: bool = False
+    is_gathered: bool = False
+    """A split layer reads or writes all of it, also under sequence parallelism."""
+    is_expert: bool = False
+    leaves: bool = False
+    """Another unit reads it."""
+    is_shared: bool = False
+    """Another unit's backward reads it, and not as its own input."""
+
+
+class Access(NamedTuple):
+    value: Value
+    bytes: int
+    """What the kernel touches of it."""
+
+
+class Exchange(NamedTuple):
+    """A collective that a kernel waits for, if the layout has more than one rank on its axis."""
+
+    axis: Literal["tensor", "expert"]
+    kind: Literal["reduce", "gather", "gather-output", "all-to-all"]
+    """Without sequence parallelism "reduce" is an all-reduce and "gather" is nothing. With it, a reduce-scatter and an
+    all-gather. "gather-output" is an all-gather in both cases."""
+    bytes: int
+
+
+@dataclass(eq=False, slots=True)
+class Kernel:
+    op: str
+    module: str
+    kind: Kind
+    reads: tuple[Access, ...]
+    writes: tuple[Access, ...]
+    dtype: str = ""
+    macs: int = 0
+    repeated_macs: int = 0
+    """Those of them that backward does a second time, and that are no part of the model's FLOPs."""
+    columns: int = 0
+    """Of a product's result."""
+    unmasked: float = 1.0
+    """The share of an attention's pairs that its kernel works on."""
+    keys: int = 0
+    """How many keys an attention's query sees at most."""
+    head_width: int = 0
+    attended_bytes: tuple[int, int] = (0, 0)
+    """Of an attention's queries, and of its keys and values together."""
+    is_split: bool = False
+    is_expert: bool = False
+    exchanges: tuple[Exchange, ...] = ()
+
+
+@dataclass(eq=False, slots=True)
+class Unit:
+    """A repeated block, or all that comes before the blocks, or after them. Like blocks share one."""
+
+    path: str
+    forward: list[Kernel] = field(default_factory=list)
+    backward: list[Kernel] = field(default_factory=list)
+    weights: list[Weight] = field(default_factory=list)
+    stream: Value | None = None
+    """What the unit before hands to it, and so what crosses between two stages."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Work:
+    name: str
+    batch: int
+    """The prime."""
+    tokens: int | None
+    """Of one sample. None for a model that takes none."""
+    first: Unit
+    blocks: tuple[Unit, ...]
+    last: Unit
+    params: int
+    model_flops: int
+    """Of one sample."""
+    heads: int | None = None
+    key_heads: int | None = None
+    experts: int = 0
+    cannot_split: str = ""
+    """Why the model has no tensor parallelism. Empty if it has."""
+    multiplies_in_fp8: bool = False
+    """Its quantized layers do."""
+    recipe: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def units(self) -> list[Unit]:
+        """Each distinct one."""
+        return list(dict.fromkeys((self.first, *self.blocks, self.last)))
