@@ -19,6 +19,8 @@ FIGURES = Path(__file__).with_name("figures.json")
 GIB = 2**30
 
 RATED_WATTS = {"sm80": 400, "sm90": 700, "sm100": 1000}
+# For each GPU. The Ultra-Scale Playbook measured all-gathers of 119 GB/s over four H100 nodes, and less over more.
+EFA_RATE = 119e9 / 8
 # The one H100 with HBM2e and NVLink, which some rows name without its figures.
 HBM2E_H100 = "96 GB, 2.4 TB/s, 500 W"
 
@@ -71,7 +73,7 @@ def times_for(row, changed=None):
         device = replace(device, memory_bytes=int(memory[1]) * GIB)
     if bandwidth := re.search(r"([\d.]+) TB/s", notes):
         device = replace(device, bandwidth=float(bandwidth[1]) * 1e12)
-    gpus, rate = row["gpus"], None
+    gpus, rate = row["gpus"], EFA_RATE if "EFA" in network else None
     per_node = next(each for each in (row.get("gpus_per_node") or 8, 8, 4, 2, 1) if gpus <= each or gpus % each == 0)
     if stated := re.search(r"([\d.]+) ?([GT])([bB])(?:/s|ps)( per node)?", network):
         rate = float(stated[1]) * {"G": 1e9, "T": 1e12}[stated[2]] / (8 if stated[3] == "b" else 1)

@@ -21,8 +21,8 @@ TRAINERS = {
     # Before Transformer Engine: fused norms, activations and softmax, and gradients reduced after backward.
     "Megatron": replace(FRAMEWORKS["megatron"], fused_loss=False, overlap_data=False, attention_kernel="flash"),
     "torchtitan": replace(EAGER, keeps_gathered_inputs=True),
-    "Composer": replace(EAGER, fused_loss=True),
-    "nanotron": replace(EAGER, fused_kernels=True),
+    "Composer": replace(EAGER, fused_loss=True, attention_kernel="triton"),
+    "nanotron": replace(EAGER, fused_kernels=True, balanced_stages=True),
     "DeepSpeed": replace(EAGER, reentrant=True),
     "": EAGER,
 }
@@ -35,7 +35,7 @@ def trainer_of(row):
     precision, kernel = row.get("precision") or {}, row.get("attention_kernel") or ""
     if re.search(r"\bTE\b|Transformer Engine|Liger", fused, re.IGNORECASE):
         trainer = replace(trainer, fused_kernels=True, fused_loss=True)
-    if kernel:
+    if kernel and (kernel, trainer.attention_kernel) != ("flash", "triton"):  # That one is a FlashAttention too.
         is_cudnn = re.search("engine|cudnn|3", kernel, re.IGNORECASE)
         is_unfused = re.search("unfused|eager|math", kernel)
         trainer = replace(trainer, attention_kernel="unfused" if is_unfused else "cudnn" if is_cudnn else "flash")

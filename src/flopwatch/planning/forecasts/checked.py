@@ -65,7 +65,7 @@ def cluster_warnings(times: Times, tp: int, ep: int) -> list[str]:
     if cluster.link_name.startswith("PCIe") and cluster.gpus > 1:
         found.append("No checked run joined its GPUs by PCIe, where the host's layout decides the rate.")
     if times.nodes_of(Group(tp)) > 1:
-        found.append("Tensor parallelism crosses nodes here. Published runs that did so took up to twice the forecast.")
+        found.append("Tensor parallelism crosses nodes here. Published runs that did so took up to four times as long.")
     if times.nodes_of(Group(ep, tp)) > 1:
         found.append("Expert parallelism crosses nodes here, which no checked run did.")
     return found

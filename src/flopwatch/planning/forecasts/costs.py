@@ -144,14 +144,15 @@ class Costs:
             device = self._product(kernel, macs, reads, writes, is_block)
         else:
             pieces = division.cp if trainer.context_exchange == "ring" else 1
-            name = "flash" if trainer.attention_kernel == "flash" else "cudnn"
+            name = trainer.attention_kernel
             moved, keys = sum(reads) + sum(writes), kernel.keys / pieces
             device = times.attention(macs * kernel.unmasked, moved, keys, kernel.head_width, kernel.dtype, name)
+            device /= rate["ring_share"] if pieces > 1 else 1.0
             if division.cp > 1:
                 context, sent = self._across_context(kernel, division, device, is_backward)
         waits = {"tensor": 0.0, "expert": 0.0}
         for axis, kind, payload, group in self._collectives(kernel, division):
-            seconds = times.collective(kind, payload, group, is_waited_for=True)
+            seconds = times.collective(kind, payload, group)
             is_hidden = axis == "tensor" and trainer.overlap_tensor
             waits[axis] += seconds - rate["tensor_overlap_share"] * min(seconds, device) * is_hidden
             host, sent = host + rate["host_seconds_per_collective"], sent + payload
@@ -179,7 +180,7 @@ class Costs:
         group = Group(cp, division.tp)
         if self.trainer.context_exchange == "all-to-all":
             sizes = (queries, keys / 2, keys / 2, queries)
-            return sum(times.collective("all-to-all", each, group, is_waited_for=True) for each in sizes), sum(sizes)
+            return sum(times.collective("all-to-all", each, group) for each in sizes), sum(sizes)
         steps = (cp - 1) * (2 if is_backward else 1)  # The gradients of keys and values go round too.
         seconds = steps * times.collective("send", keys, group)
         return seconds - times.rate["ring_overlap_share"] * min(seconds, own), steps * keys

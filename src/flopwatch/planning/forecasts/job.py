@@ -59,7 +59,7 @@ class Model:
         key, work = (layout.pp, layout.vpp), self.work
         if key not in self._stages:
             alike: dict[object, Stage] = {}
-            for index, blocks in enumerate(stages_of(work, *key)):
+            for index, blocks in enumerate(stages_of(work, *key, self.trainer.balanced_stages)):
                 ends = (work.first,) * (index == 0) + (work.last,) * (index == layout.pp - 1)
                 stage = Stage([], Counter(blocks), ends, (*blocks[:1], *blocks[-1:]))
                 alike.setdefault((*stage.blocks.items(), ends, stage.outer_blocks), stage).indices.append(index)

@@ -61,8 +61,8 @@ class Trainer:
     """Norms, activations and the like each have one kernel, as in Transformer Engine or Liger."""
     fused_loss: bool = True
     """The cross-entropy makes no float32 copies of the logits."""
-    attention_kernel: Literal["flash", "cudnn", "unfused"] = "cudnn"
-    """"flash" is FlashAttention-2. "cudnn" also stands for FlashAttention-3, and for Transformer Engine's choice."""
+    attention_kernel: Literal["flash", "cudnn", "triton", "unfused"] = "cudnn"
+    """"flash" is FlashAttention-2, and "triton" its forerunner in Triton. "cudnn" also stands for FlashAttention-3."""
     fp8: bool = False
     """The blocks' linear layers multiply in fp8."""
     overlap_data: bool = True
@@ -81,6 +81,8 @@ class Trainer:
     offload_activations: bool = False
     """What blocks save for backward waits in the host's memory."""
     optimizer_in_backward: bool = False
+    balanced_stages: bool = False
+    """The last stage of a pipeline gets fewer blocks, to make up for the head."""
 
 
 FRAMEWORKS = {
@@ -186,10 +188,13 @@ def fault_of(layout: Layout, work: Work, trainer: Trainer, global_batch: int) ->
     )
 
 
-def stages_of(work: Work, pp: int, vpp: int) -> list[list[Unit]]:
+def stages_of(work: Work, pp: int, vpp: int, is_balanced: bool = False) -> list[list[Unit]]:
     """The blocks of each stage. Where they do not divide evenly, the chunks at the two ends get fewer."""
-    chunks = pp * vpp
-    least, extra = divmod(len(work.blocks), chunks)
+    chunks, head = pp * vpp, 0
+    if is_balanced and chunks > 1:  # The head counts as the blocks that do as much, and may have a chunk of its own.
+        last, block = (sum(each.macs for each in unit.forward) for unit in (work.last, work.blocks[-1]))
+        head = min(round(last / max(block, 1)), len(work.blocks) // (chunks - 1))
+    least, extra = divmod(len(work.blocks) + head, chunks)
     larger = set([*range(1, chunks - 1), 0][:extra])
     stages: list[list[Unit]] = [[] for _ in range(pp)]
     start = 0

@@ -73,16 +73,17 @@ class Times:
         return max(computing, moving) + rate["product_traffic_share"] * min(computing, moving) + rate["kernel_seconds"]
 
     def attention(self, macs: float, moved: float, keys: float, head_width: int, dtype: str, kernel: str) -> float:
-        """`macs` are those that the mask leaves. `kernel` is "flash" or "cudnn"."""
+        """`macs` are those that the mask leaves. `kernel` is as in `Trainer`."""
         rate = self.rate
-        share = rate[f"{kernel}_share"] * keys / (keys + rate["attention_half_keys"])
+        share = rate["cudnn_share" if kernel == "cudnn" else "flash_share"]
+        share *= keys / (keys + rate["attention_half_keys"]) * (rate["triton_share"] if kernel == "triton" else 1.0)
         share *= rate["narrow_head_share"] if head_width <= _NARROW_HEAD else 1.0
         return max(2 * macs / (self.peak(dtype) * share), moved / self.bandwidth) + rate["kernel_seconds"]
 
     def nodes_of(self, group: Group) -> int:
         return min(group.size, -(-group.size * group.stride // self.cluster.gpus_per_node))
 
-    def collective(self, kind: Collective, payload: float, group: Group, is_waited_for: bool = False) -> float:
+    def collective(self, kind: Collective, payload: float, group: Group) -> float:
         """`payload` is the whole tensor, or in an all-to-all one rank's. All GPUs of a node use its ports at once."""
         size, rate, cluster = group.size, self.rate, self.cluster
         if size == 1 or not payload:
@@ -98,7 +99,7 @@ class Times:
             link *= rate["switch_gain"]
         latency, moving = passes * rate["link_seconds"], sent / link if together > 1 else 0.0
         if nodes > 1:
-            port = cluster.network * rate["network_share"] * (rate["crossing_share"] if is_waited_for else 1.0)
+            port = cluster.network * rate["network_share"]
             # A ring leaves each node through all the group's ports. In an all-to-all each rank sends for itself.
             crossing = payload * (nodes - 1) / nodes if kind == "all-to-all" else sent / together
             moving = max(moving, crossing / port)
