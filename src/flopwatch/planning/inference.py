@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from types import MethodType
 from typing import Any
 
 import torch
 
-from flopwatch.capture import Options
+from flopwatch.capture import Observer, Options
 from flopwatch.counting.count import count_with, described, entered, options_for
 from flopwatch.counting.counter import Counter
 from flopwatch.errors import InputError
@@ -20,6 +20,16 @@ from flopwatch.state.step import Step, module_of, split_arguments
 from flopwatch.state.walker import tensors_of
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+Observers = Callable[[], Iterable[Observer]]
+"""Makes more of them, for the step that is counted."""
+
+
+class _WatchedCounter(Counter):
+    observers: Observers = tuple
+
+    def _timers(self) -> list[Observer]:
+        return list(self.observers())
 
 
 def prefill(
@@ -44,7 +54,9 @@ def prefill(
     return prefill_with(model, args, kwargs, options)
 
 
-def prefill_with(model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None, options: Options) -> Report:
+def prefill_with(
+    model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None, options: Options, more: Observers = tuple
+) -> Report:
     prompt = prompt_of(model, args, kwargs)
     sizes = []
 
@@ -53,7 +65,7 @@ def prefill_with(model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]
         sizes.append(_size_of(_cache_in(output, model)))
         return output
 
-    report = count_with(MethodType(run, model), (), prompt, options, stacklevel=5, kind="prefill")
+    report = count_with(MethodType(run, model), (), prompt, options, stacklevel=5, kind="prefill", observers=more)
     logits = "only the last token" if "logits_to_keep" in prompt else "every token, since this model cannot skip any"
     report = replace(report, run=replace(report.run, model=type(model).__name__, cache_bytes=sizes[-1]))
     return with_notes(report, f"Prefill: the prompt fills the KV cache, and logits are computed for {logits}.")
@@ -81,13 +93,17 @@ def decode(
     return decode_with(model, args, kwargs, options)
 
 
-def decode_with(model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None, options: Options) -> Report:
+def decode_with(
+    model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None, options: Options, more: Observers = tuple
+) -> Report:
     prompt = prompt_of(model, args, kwargs)
     ids_name = "decoder_input_ids" if "decoder_input_ids" in prompt else "input_ids"
     if ids_name not in prompt:
         raise InputError("A decode step continues a prompt of token ids. Pass them as input_ids.")
     ids = prompt[ids_name]
-    counter = Counter(module_of(model), attention=options.attention, memory=options.memory, strict=options.strict)
+    how: dict[str, Any] = {"attention": options.attention, "memory": options.memory, "strict": options.strict}
+    counter = _WatchedCounter(module_of(model), **how)
+    counter.observers = more
     step = Step(model, (), prompt, options, "decode step")  # It puts back what the prefill changes.
     with entered(step):
         cache_bytes = _next_token(step, ids_name, counter)
