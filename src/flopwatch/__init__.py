@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from flopwatch.planning.comparing.compare import compare
     from flopwatch.planning.comparing.table import Comparison
     from flopwatch.planning.fitting.fit import fit
+    from flopwatch.planning.forecasts.plan import Plan, plan
+    from flopwatch.planning.forecasts.training import Forecast
     from flopwatch.planning.formulas.deriving import formula
     from flopwatch.planning.formulas.formula import Formula
     from flopwatch.planning.inference import decode, prefill
@@ -40,11 +42,13 @@ __all__ = [
     "Cost",
     "Counter",
     "FlopwatchError",
+    "Forecast",
     "Formula",
     "Hardware",
     "InputError",
     "Monitor",
     "Part",
+    "Plan",
     "Profiler",
     "Report",
     "TensorSpec",
@@ -63,6 +67,7 @@ __all__ = [
     "fits",
     "formula",
     "load",
+    "plan",
     "prefill",
     "profile",
     "read_onnx",
@@ -95,6 +100,9 @@ _HOMES = {
     "prefill": "planning.inference",
     "decode": "planning.inference",
     "fit": "planning.fitting.fit",
+    "plan": "planning.forecasts.plan",
+    "Plan": "planning.forecasts.plan",
+    "Forecast": "planning.forecasts.training",
     "formula": "planning.formulas.deriving",
     "Formula": "planning.formulas.formula",
     "fits": "planning.budget",

@@ -30,6 +30,7 @@ COMMANDS = {
     "count": "Count a model's FLOPs, parameters, bytes and memory",
     "compare": "Put models, reports or sizes side by side in one table",
     "fit": "Find the ways of training that fit a device, and their batch",
+    "plan": "Forecast layouts, memory and speed on a cluster of GPUs",
     "profile": "Count a model and time it",
     "run": "Profile one step of an unchanged script",
     "show": "Print a saved report, or convert it",

@@ -37,7 +37,9 @@ TARGETS = """targets:
 """
 
 
-def add_model_flags(parser: argparse.ArgumentParser, seq_help: str, takes_dtype: bool = True) -> None:
+def add_model_flags(
+    parser: argparse.ArgumentParser, seq_help: str, takes_dtype: bool = True, takes_batch: bool = True
+) -> None:
     parser.epilog = TARGETS
     parser.add_argument("target", metavar="TARGET", help="the model; see the list below")
     model = parser.add_argument_group("model and inputs")
@@ -47,7 +49,8 @@ def add_model_flags(parser: argparse.ArgumentParser, seq_help: str, takes_dtype:
     model.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="change the model's config; repeatable"
     )
-    model.add_argument("--batch", metavar="N", help="samples in a step (default: 1)")
+    if takes_batch:
+        model.add_argument("--batch", metavar="N", help="samples in a step (default: 1)")
     model.add_argument("--seq", metavar="N", help=seq_help)
     if takes_dtype:
         model.add_argument("--size", metavar="PIXELS", help="an image's side, such as 512, or HEIGHTxWIDTH")
@@ -90,9 +93,9 @@ def add_stage_flags(planning: argparse._ArgumentGroup) -> None:
         weights.add_argument(flag, dest="weight_free", action="store_const", const=value, help=text)
 
 
-def add_recipe_flags(parser: argparse.ArgumentParser) -> None:
+def add_recipe_flags(parser: argparse.ArgumentParser, shapes_step: bool = True) -> None:
+    """Without `shapes_step`, only those that change the model."""
     recipe = parser.add_argument_group("recipe")
-    recipe.add_argument("--mode", choices=("train", "eval"), help="set the model's mode (default: yours keeps its own)")
     recipe.add_argument("--precision", metavar="NAME", help=f"one of {', '.join(PRECISIONS)}")
     recipe.add_argument("--lora", metavar="RANK", help="train LoRA adapters on every linear layer but the head")
     recipe.add_argument("--lora-targets", default="", metavar="NAMES", help="adapt these, such as q_proj,v_proj")
@@ -103,6 +106,9 @@ def add_recipe_flags(parser: argparse.ArgumentParser) -> None:
     recipe.add_argument(
         "--next-token-loss", action="store_true", help="give a model that returns only logits their cross-entropy"
     )
+    if not shapes_step:
+        return
+    recipe.add_argument("--mode", choices=("train", "eval"), help="set the model's mode (default: yours keeps its own)")
     recipe.add_argument("--accumulate", default="1", metavar="N", help="add up the gradients of N batches in a step")
     recipe.add_argument(
         "--optimizer-in-backward", action="store_true", help="update each weight as soon as it has its gradient"

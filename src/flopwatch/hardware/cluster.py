@@ -11,6 +11,8 @@ from flopwatch.hardware.lookup import listed_node, resolve, split_scaled
 from flopwatch.report.records import Hardware
 
 MOST_GPUS = 2**17
+GIVEN = "given"
+"""The name of a link whose rate is the user's."""
 
 _COUNTED = re.compile(r"\s*(\d[\d,_]{0,11})\s*[x×*]\s*(.+)", re.IGNORECASE | re.DOTALL)
 _RATE = re.compile(r"(.+?)\s*([bB])(?:it|yte)?s?(?:/s|ps)")
@@ -27,8 +29,8 @@ class Cluster:
     """Bytes per second from one GPU to the others of its node, in one direction."""
     network: float
     """Bytes per second out of a node, for each of its GPUs."""
-    link_name: str = "given"
-    network_name: str = "given"
+    link_name: str = GIVEN
+    network_name: str = GIVEN
     peers: int = 0
     """Where GPUs are wired to each other and not to a switch: the links that share that rate."""
     source: str = ""
@@ -44,7 +46,7 @@ class Cluster:
 def cluster_of(
     hardware: Hardware | str,
     gpus: int | None = None,
-    gpus_per_node: int | None = None,
+    gpus_per_node: int | str | None = None,
     link: float | str | None = None,
     network: float | str | None = None,
 ) -> Cluster:
@@ -75,14 +77,16 @@ def cluster_of(
         gpus_per_node=per_node,
         link=_rate("--link", link, node.get("link_gb_per_second"), is_needed=min(gpus, per_node) > 1),
         network=_rate("--network", network, node.get("network_gb_per_second"), is_needed=gpus > per_node),
-        link_name=node.get("link", "given") if link is None else "given",
-        network_name=node.get("network", "given") if network is None else "given",
+        link_name=node.get("link", GIVEN) if link is None else GIVEN,
+        network_name=node.get("network", GIVEN) if network is None else GIVEN,
         peers=node.get("peers", 0) if link is None else 0,
         source=node.get("source", "") if link is None or network is None else "",
     )
 
 
 def _whole(what: str, value: object) -> int:
+    if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,9}\s*", value):
+        value = int(value)
     if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= MOST_GPUS:
         raise InputError(f"{what} must be a whole number from 1 to {MOST_GPUS:,}, not {value!r:.80}.")
     return value

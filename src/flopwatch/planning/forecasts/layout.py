@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from flopwatch.errors import InputError, did_you_mean
 from flopwatch.planning.forecasts.rewriting import Recompute
 from flopwatch.planning.forecasts.work import Unit, Work
+from flopwatch.targets.notation import parse_length, parse_share
 
 Sharding = Literal["ddp", "zero1", "zero2", "zero3", "fsdp", "hsdp"]
 
@@ -40,6 +42,12 @@ class Layout:
     @property
     def gathers_weights(self) -> bool:
         return self.sharding in ("zero3", "fsdp", "hsdp")
+
+    @property
+    def complexity(self) -> tuple[int, ...]:
+        """Less is simpler to run. First comes the number of ways in which the model is divided."""
+        ways = sum(size > 1 for size in (self.tp, self.pp, self.vpp, self.cp, self.ep))
+        return ways, get_args(Sharding).index(self.sharding), self.checkpointing != "none", self.vpp, self.micro_batch
 
     def __str__(self) -> str:
         words = [f"{self.sharding} {self.dp}" if self.dp * self.cp > 1 else ""]
@@ -97,6 +105,8 @@ def checked(record: type[Any], given: dict[str, Any]) -> dict[str, Any]:
     hints, found = get_type_hints(record), {}
     for name in [each.name for each in fields(record) if given.get(each.name) is not None]:
         value, kind, flag = given[name], hints[name], f"--{name.replace('_', '-')}"
+        if isinstance(value, str) and kind in (int, float):
+            value = parse_length(value, flag) if kind is int else parse_share(value, flag)
         if get_origin(kind) is Literal:
             if name == "checkpointing" and isinstance(value, bool):
                 value = "full" if value else "none"
@@ -113,6 +123,14 @@ def checked(record: type[Any], given: dict[str, Any]) -> dict[str, Any]:
     for each in fields(record):
         given.pop(each.name, None)
     return found
+
+
+def flags_of(fixed: Mapping[str, Any]) -> tuple[str, ...]:
+    """As they are written on the command line."""
+    return tuple(
+        f"--{'no-' * (value is False)}{name.replace('_', '-')}" + ("" if isinstance(value, bool) else f" {value}")
+        for name, value in fixed.items()
+    )
 
 
 def trainer_for(framework: str | None, given: dict[str, Any]) -> Trainer:
@@ -188,18 +206,28 @@ def fault_of(layout: Layout, work: Work, trainer: Trainer, global_batch: int) ->
     )
 
 
-def stages_of(work: Work, pp: int, vpp: int, is_balanced: bool = False) -> list[list[Unit]]:
-    """The blocks of each stage. Where they do not divide evenly, the chunks at the two ends get fewer."""
-    chunks, head = pp * vpp, 0
-    if is_balanced and chunks > 1:  # The head counts as the blocks that do as much, and may have a chunk of its own.
-        last, block = (sum(each.macs for each in unit.forward) for unit in (work.last, work.blocks[-1]))
-        head = min(round(last / max(block, 1)), len(work.blocks) // (chunks - 1))
-    least, extra = divmod(len(work.blocks) + head, chunks)
+def head_in_blocks(work: Work) -> int:
+    """How many blocks do as much as the head."""
+    last, block = (sum(each.macs for each in unit.forward) for unit in (work.last, (work.first, *work.blocks)[-1]))
+    return round(last / max(block, 1))
+
+
+def chunk_sizes(blocks: int, chunks: int, head: int = 0) -> list[int]:
+    """The blocks of each chunk, in the model's order. Where they do not divide evenly, the two ends get fewer.
+
+    The head counts as `head` blocks, and may have a chunk of its own.
+    """
+    least, extra = divmod(blocks + min(head, blocks // max(chunks - 1, 1)), chunks)
     larger = set([*range(1, chunks - 1), 0][:extra])
+    sizes = [least + (chunk in larger) for chunk in range(chunks - 1)]
+    return [*sizes, blocks - sum(sizes)]
+
+
+def stages_of(work: Work, pp: int, vpp: int, is_balanced: bool = False) -> list[list[Unit]]:
+    """The blocks of each stage."""
     stages: list[list[Unit]] = [[] for _ in range(pp)]
     start = 0
-    for chunk in range(chunks):
-        end = start + least + (chunk in larger)
-        stages[chunk % pp] += work.blocks[start:end]
-        start = end
+    for chunk, size in enumerate(chunk_sizes(len(work.blocks), pp * vpp, head_in_blocks(work) * is_balanced)):
+        stages[chunk % pp] += work.blocks[start : start + size]
+        start += size
     return stages

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from typing import Any, overload
 
 from flopwatch.errors import InputError, did_you_mean
-from flopwatch.hardware.cluster import Cluster, cluster_of
+from flopwatch.hardware.cluster import cluster_of
 from flopwatch.hardware.precisions import PRECISIONS, Precision, check_precision, has_dtype, precision_named
+from flopwatch.planning.forecasts import training_views
 from flopwatch.planning.forecasts.job import Model
-from flopwatch.planning.forecasts.layout import Layout, Trainer, checked, trainer_for
-from flopwatch.planning.forecasts.recording import record
-from flopwatch.planning.forecasts.search import Search
+from flopwatch.planning.forecasts.layout import Layout, Trainer, checked, flags_of, trainer_for
+from flopwatch.planning.forecasts.search import Search, check_flags
 from flopwatch.planning.forecasts.times import Times
-from flopwatch.planning.forecasts.training import Forecast
-from flopwatch.planning.forecasts.updates import update_of
+from flopwatch.planning.forecasts.training import Forecast, Setup, setup_of
+from flopwatch.planning.forecasts.views import TOP, Shown
 from flopwatch.planning.forecasts.work import Work
+from flopwatch.render.document import Section
 from flopwatch.report.records import Hardware
 from flopwatch.targets.notation import parse_count, parse_length
 
@@ -40,28 +42,24 @@ OF_MODEL = (
 
 _TRUE_PRECISIONS = {"bfloat16": "bf16-true", "float16": "16-true", "float32": "32-true"}
 _MOST_SAMPLES = 2**30
+_LIKELY_TOKENS = 2**18
+"""Language models train on batches of this many tokens or more, and never of this many samples."""
+_MOST_TOKENS, _HIGHEST_PRICE = 10**24, 10**9
+_BATCH = re.compile(r"(.*?)\s*(tok(?:ens?)?|samples?|seq(?:uence)?s?)?\s*", re.IGNORECASE | re.DOTALL)
+_PRICE = re.compile(
+    r"\s*[$\u20ac\u00a3\u00a5]?\s*([0-9]+(?:\.[0-9]*)?)\s*(?:[$\u20ac]|usd|eur)?\s*(?:/\s*(?:gpu[-/ ]?)?h(?:ou)?r?)?\s*",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Plan(Sequence[Forecast]):
+class Plan(Shown, Sequence[Forecast]):
     """The forecasts of the layouts that fit, the fastest first."""
 
     forecasts: tuple[Forecast, ...]
-    target: str
-    cluster: Cluster
-    trainer: Trainer
-    framework: str | None
-    precision: str
-    optimizer: str
-    seq: int | None
-    global_batch: int
-    params: int
-    blocks: int
-    recipe: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-    tokens: int | None = None
-    price: float | None = None
-    """Of one GPU for one hour."""
+    setup: Setup
+    flags: tuple[str, ...] = ()
+    """Those that fixed a part of the layout."""
     closest: Forecast | None = None
     """Where nothing fits: the layout that needs least memory."""
     smallest_cluster: int | None = None
@@ -74,11 +72,33 @@ class Plan(Sequence[Forecast]):
     def __getitem__(self, index: int | slice) -> Forecast | Sequence[Forecast]:
         if not self.forecasts and not isinstance(index, slice):
             cure = f" It needs {self.smallest_cluster:,} such GPUs." if self.smallest_cluster else ""
-            raise IndexError(f"No layout of {self.target} fits on {self.cluster}.{cure} Print the plan to see why.")
+            job = f"{self.setup.target} fits on {self.setup.cluster}"
+            raise IndexError(f"No layout of {job}.{cure} Print the plan to see why.")
         return self.forecasts[index]
 
     def __len__(self) -> int:
         return len(self.forecasts)
+
+    def sections(self, top: int = TOP) -> list[Section]:
+        return training_views.plan_sections(self, top)
+
+    def to_dict(self) -> dict[str, Any]:
+        return training_views.setup_dict(self.setup) | {
+            "forecasts": [training_views.forecast_dict(each) for each in self],
+            "closest": self.closest and training_views.forecast_dict(self.closest),
+            "smallest_cluster": self.smallest_cluster,
+        }
+
+    def _records(self) -> list[dict[str, Any]]:
+        listed = self.forecasts if self.closest is None else [self.closest]
+        parts = list(dict.fromkeys(part for each in listed for part in each.memory))
+        more = {} if self.closest is None else {"smallest_cluster": self.smallest_cluster}
+        return [training_views.forecast_record(each, parts) | more for each in listed]
+
+    def _page(self, top: int) -> str:
+        from flopwatch.planning.forecasts.training_page import page_of  # Jinja2 is slow to load.
+
+        return page_of(self, top)
 
 
 def plan(
@@ -91,9 +111,9 @@ def plan(
     precision: str | None = None,
     optimizer: str = "adamw-fused",
     tokens: float | str | None = None,
-    price: float | None = None,
+    price: float | str | None = None,
     gpus: int | None = None,
-    gpus_per_node: int | None = None,
+    gpus_per_node: int | str | None = None,
     link: float | str | None = None,
     network: float | str | None = None,
     **options: Any,
@@ -104,7 +124,7 @@ def plan(
         target: Any target of the command line, such as "hf:openai-community/gpt2".
         hardware: A number of GPUs and their name, such as "64xh100-sxm". With `gpus`, any device alone.
         seq: Tokens in a sample.
-        global_batch: Samples in a step, over all GPUs. By default 8 for each GPU.
+        global_batch: Samples in a step, over all GPUs, or a text such as "4M tokens". By default 8 for each GPU.
         framework: "megatron", "torchtitan" or "transformers": its usual settings, and only the layouts that it has.
         precision: As for `count`. By default "bf16-master", which under FSDP is float32 shards and bfloat16 compute.
         optimizer: A name, as for `count`.
@@ -127,10 +147,13 @@ def plan(
     check_precision(precision, cluster.device)
     if trainer.fp8 and not has_dtype(cluster.device, "fp8"):
         raise InputError(f"{cluster.device.name} has no fp8 arithmetic. Leave --fp8 out, or choose an H100 or later.")
-    given_batch, total = _samples(global_batch), _tokens(tokens, price)
+    seq = _length(seq)
+    total, price = _tokens(tokens), _price(price)
+    if price is not None and total is None:
+        raise InputError("--price gives the cost of a whole run. Give its length too, as in --tokens 15T.")
+    check_flags(fixed, cluster.gpus, _samples(global_batch, seq))
 
-    def batch_for(gpus: int) -> int:
-        return given_batch or gpus * max(SAMPLES_PER_GPU, fixed.get("micro_batch", 1))
+    from flopwatch.planning.forecasts.recording import record  # Late, so that a mistake does not wait for torch.
 
     @cache
     def work_in(precision: str) -> Work:
@@ -139,32 +162,35 @@ def plan(
 
     model_for = models_of(work_in, trainer, PRECISIONS[precision], optimizer, Times(cluster))
     search = Search(model_for, fixed, framework)
-    batch = batch_for(cluster.gpus)
-    found, closest = search.forecasts(cluster, batch)
-    work = model_for((found[0] if found else closest).layout.sharding).work  # type: ignore[union-attr]
+    work = search.model.work
     if total and not work.tokens:
         raise InputError(f"--tokens needs a model that takes tokens, and {target} takes none. Leave it out.")
-    notes = list(work.notes)
+    given_batch = _samples(global_batch, work.tokens, is_built=True)
+
+    def batch_for(gpus: int) -> int:
+        return given_batch or gpus * math.lcm(SAMPLES_PER_GPU, fixed.get("micro_batch", 1))
+
+    batch = batch_for(cluster.gpus)
+    notes = [*work.notes, *search.notes(cluster, batch)]
     if given_batch is None:
         notes.append(
             f"The global batch is {batch // cluster.gpus} samples for each GPU. Set yours with --global-batch."
         )
-    return Plan(
-        forecasts=tuple(_priced(each, total, price) for each in found),
-        target=target,
-        cluster=cluster,
-        trainer=trainer,
-        framework=framework,
+    setup = replace(
+        setup_of(search.model, batch),
+        recipe=tuple(each for each in work.recipe if each not in PRECISIONS),
+        notes=tuple(notes),
         precision=precision,
         optimizer=optimizer,
-        seq=work.tokens,
-        global_batch=batch,
-        params=work.params,
-        blocks=len(work.blocks),
-        recipe=work.recipe,
-        notes=tuple(notes),
+        framework=framework,
         tokens=total,
         price=price,
+    )
+    found, closest = search.forecasts(setup)
+    return Plan(
+        forecasts=tuple(found),
+        setup=setup,
+        flags=flags_of(fixed),
         closest=closest,
         smallest_cluster=None if found else search.smallest_cluster(cluster, batch_for),
     )
@@ -177,6 +203,8 @@ def models_of(
 
     FSDP computes with 16-bit copies and no autocast, so a mixed precision needs two recordings.
     """
+    from flopwatch.planning.forecasts.updates import update_of  # It needs torch.
+
     update = update_of(optimizer, "float32" if precision.has_master else precision.weights)
     true = _TRUE_PRECISIONS[precision.autocast or precision.weights]
 
@@ -191,25 +219,53 @@ def models_of(
     return model_for
 
 
-def _samples(given: object) -> int | None:
-    samples = parse_length(given, "--global-batch") if isinstance(given, str) else given
-    if samples is not None and (type(samples) is not int or not 1 <= samples <= _MOST_SAMPLES):
+def _length(given: object) -> int | None:
+    seq = parse_length(given, "--seq") if isinstance(given, str) else given
+    if seq is not None and (type(seq) is not int or seq < 1):
+        raise InputError(f"--seq takes a whole number of 1 or more, such as 2048, not {given!r:.80}.")
+    return seq
+
+
+def _samples(given: object, seq: int | None, is_built: bool = False) -> int | None:
+    """Papers give a batch in tokens, and trainers in samples. None also while a sample's tokens are not yet known."""
+    samples, unit = given, ""
+    if isinstance(given, str) and (parts := _BATCH.fullmatch(given)):
+        samples, unit = parse_length(parts[1], "--global-batch"), (parts[2] or "").lower()
+    if samples is None:
+        return None
+    if type(samples) is not int or not 1 <= samples <= _MOST_SAMPLES:
         raise InputError(f"--global-batch takes the samples of a step, from 1 to {_MOST_SAMPLES:,}, not {given!r:.80}.")
+    if unit.startswith("tok"):
+        if seq is None and is_built:
+            raise InputError("--global-batch is given in tokens, and this model takes none. Give its samples.")
+        if seq and samples % seq:
+            raise InputError(
+                f"A --seq of {seq:,} does not divide the global batch of {samples:,} tokens. Give its samples, as in "
+                f"--global-batch {max(round(samples / seq), 1)}."
+            )
+        return seq and samples // seq
+    if seq and not unit and samples >= _LIKELY_TOKENS:
+        raise InputError(
+            f"--global-batch counts samples, and {samples:,} looks like tokens. At {seq:,} tokens a sample, write "
+            f'{max(round(samples / seq), 1)} or "{given} tokens". If it is samples, write "{given} samples".'
+        )
     return samples
 
 
-def _tokens(given: object, price: object) -> int | None:
-    tokens = parse_count(given, "--tokens") if isinstance(given, str) else given
-    for flag, amount in {"--tokens": tokens, "--price": price}.items():
-        if amount is not None and (type(amount) not in (int, float) or not 0 < amount < math.inf):  # type: ignore[operator]
-            raise InputError(f"{flag} takes a number above 0, not {amount!r:.80}.")
-    if price is not None and tokens is None:
-        raise InputError("--price gives the cost of a whole run. Give its length too, as in --tokens 15T.")
-    return None if tokens is None else math.ceil(tokens)  # type: ignore[call-overload]
+def _tokens(given: object) -> int | None:
+    tokens = parse_count(re.sub(r"(?i)\s*tokens\s*$", "", given), "--tokens") if isinstance(given, str) else given
+    if tokens is None:
+        return None
+    if isinstance(tokens, bool) or not isinstance(tokens, int | float) or not 0 < tokens <= _MOST_TOKENS:
+        raise InputError(f"--tokens takes the tokens of the whole run, such as 15T, not {given!r:.80}.")
+    return math.ceil(tokens)
 
 
-def _priced(forecast: Forecast, tokens: int | None, price: float | None) -> Forecast:
-    if not tokens or not forecast.tokens_per_second:
-        return forecast
-    hours = tokens / forecast.tokens_per_second / 3600
-    return replace(forecast, days=hours / 24, cost=price and price * hours * forecast.layout.gpus)
+def _price(given: object) -> float | None:
+    if given is None:
+        return None
+    price = float(parts[1]) if isinstance(given, str) and (parts := _PRICE.fullmatch(given)) else given
+    if isinstance(price, bool) or not isinstance(price, int | float) or not 0 < price <= _HIGHEST_PRICE:
+        eaten = " A shell reads $2.50 as .50: leave the $ out." if str(given).startswith(".") else ""
+        raise InputError(f"--price takes the price of one GPU for one hour, such as 2.50, not {given!r:.80}.{eaten}")
+    return float(price)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from flopwatch.hardware.cluster import Cluster
+from flopwatch.planning.forecasts import training_views
 from flopwatch.planning.forecasts.checked import Errors, errors_for, kind_of, warnings_for
 from flopwatch.planning.forecasts.job import Job, Model
-from flopwatch.planning.forecasts.layout import Layout
+from flopwatch.planning.forecasts.layout import Layout, Trainer, chunk_sizes, head_in_blocks
 from flopwatch.planning.forecasts.step_memory import memories_of
 from flopwatch.planning.forecasts.step_time import AXES, spent_by
+from flopwatch.planning.forecasts.views import TOP, Shown
+from flopwatch.render.document import Section
 from flopwatch.report.records import Verdict
 
 
@@ -24,9 +28,67 @@ class Rank(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Forecast:
+class Setup:
+    """What the forecasts of one plan share."""
+
+    target: str
+    params: int
+    blocks: int
+    head_blocks: int
+    """What the head counts as, where stages are balanced."""
+    experts: int
+    seq: int | None
+    global_batch: int
+    cluster: Cluster
+    trainer: Trainer
+    dtype: str
+    """Of the products."""
+    peak_flops: float
+    """One GPU's in that dtype, of which MFU is a share."""
+    usable_bytes: int
+    fits_up_to: int
+    """The allocated bytes that leave room for the context, the allocator and the communication library."""
+    recipe: tuple[str, ...]
+    notes: tuple[str, ...]
+    is_adapted: bool
+    """Some weights of the blocks are frozen, as under LoRA."""
+    precision: str = ""
+    optimizer: str = ""
+    framework: str | None = None
+    tokens: int | None = None
+    """Of the whole run."""
+    price: float | None = None
+    """Of one GPU for one hour."""
+
+
+def setup_of(model: Model, global_batch: int) -> Setup:
+    work, cluster, dtype = model.work, model.times.cluster, Job(model, Layout(), global_batch).dtype
+    assert model.room is not None
+    return Setup(
+        target=work.name,
+        params=work.params,
+        blocks=len(work.blocks),
+        head_blocks=head_in_blocks(work) * model.trainer.balanced_stages,
+        experts=work.experts,
+        seq=work.tokens,
+        global_batch=global_batch,
+        cluster=cluster,
+        trainer=model.trainer,
+        dtype=dtype,
+        peak_flops=model.times.peak(dtype),
+        usable_bytes=model.room.usable_bytes,
+        fits_up_to=max(model.room.fits_up_to - _buffers(model, cluster.gpus), 0),
+        recipe=work.recipe,
+        notes=work.notes,
+        is_adapted=any(not each.is_trained for unit in work.blocks[:1] for each in unit.weights),
+    )
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Forecast(Shown):
     """One training step of one layout. Times are in seconds, and memory is that of the rank that needs most."""
 
+    setup: Setup
     layout: Layout
     micro_batches: int
     compute: float
@@ -44,14 +106,12 @@ class Forecast:
     """The allocated bytes at the peak, by part."""
     reserved_bytes: int
     verdict: Verdict
-    ranks: tuple[Rank, ...] = field(repr=False)
+    ranks: tuple[Rank, ...]
     """One for each stage of the pipeline."""
     errors: Errors
     """How far such forecasts were from published runs of this kind."""
     warnings: tuple[str, ...]
     """Where this run is outside what was checked."""
-    days: float | None = None
-    cost: float | None = None
 
     @property
     def communication(self) -> float:
@@ -69,8 +129,32 @@ class Forecast:
     def fits(self) -> bool:
         return self.verdict == "fits"
 
+    @property
+    def chunks(self) -> list[int]:
+        """The blocks of each chunk of the pipeline, in the model's order. Chunk i is on stage i % pp."""
+        return chunk_sizes(self.setup.blocks, self.layout.pp * self.layout.vpp, self.setup.head_blocks)
 
-def forecast(model: Model, layout: Layout, global_batch: int) -> Forecast:
+    @property
+    def days(self) -> float | None:
+        """Of the whole run, where its tokens were given."""
+        tokens, speed = self.setup.tokens, self.tokens_per_second
+        return tokens / speed / 86400 if tokens and speed else None
+
+    @property
+    def cost(self) -> float | None:
+        return self.days and self.setup.price and self.days * 24 * self.layout.gpus * self.setup.price
+
+    def sections(self, top: int = TOP) -> list[Section]:
+        return training_views.forecast_sections(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        return training_views.setup_dict(self.setup) | {"forecasts": [training_views.forecast_dict(self)]}
+
+    def _records(self) -> list[dict[str, Any]]:
+        return [training_views.forecast_record(self, list(self.memory))]
+
+
+def forecast(model: Model, layout: Layout, global_batch: int, setup: Setup | None = None) -> Forecast:
     job = Job(model, layout, global_batch)
     stages = model.stages(layout)
     spent = [spent_by(job, stage) for stage in stages]
@@ -93,6 +177,7 @@ def forecast(model: Model, layout: Layout, global_batch: int) -> Forecast:
     is_sharded = layout.gathers_weights and job.shards > 1
     reserved = round(peak * (1 + rate["allocator_share_sharded" if is_sharded else "allocator_share"]))
     return Forecast(
+        setup=setup or setup_of(model, global_batch),
         layout=layout,
         micro_batches=job.micro_batches,
         compute=slowest.compute,
@@ -122,4 +207,8 @@ def fits(model: Model, layout: Layout, global_batch: int) -> bool:
 
 def _verdict(model: Model, layout: Layout, peak: int) -> Verdict:
     assert model.room is not None
-    return model.room.verdict(peak + round(model.times.rate["communication_buffer_bytes"]) * (layout.gpus > 1))
+    return model.room.verdict(peak + _buffers(model, layout.gpus))
+
+
+def _buffers(model: Model, gpus: int) -> int:
+    return round(model.times.rate["communication_buffer_bytes"]) * (gpus > 1)
