@@ -18,6 +18,7 @@ from flopwatch.hardware import detect, known_devices, resolve
 from flopwatch.hardware.dtypes import PEAK_NAMES
 from flopwatch.hardware.lookup import INLINE_EXAMPLE
 from flopwatch.render import units
+from flopwatch.render.cluster import node_facts
 from flopwatch.render.document import Fact, Section, Table, Text
 from flopwatch.render.memory import room_facts
 from flopwatch.report.records import Hardware
@@ -62,6 +63,7 @@ def _device_section(hardware: Hardware, prefix: str = "") -> Section:
         Fact("Memory", units.size(hardware.memory_bytes) if hardware.memory_bytes else ""),
         *room_facts(hardware),
         Fact("Source", hardware.source),
+        *node_facts(hardware),
     ]
     return Section(f"{prefix}{hardware.name} ({hardware.origin})", [[fact for fact in facts if fact.text]])
 

@@ -1,4 +1,4 @@
-"""Forecast the ways to train a model on a cluster, and rank those that fit. It needs no GPU.
+"""Forecast the ways to train or serve a model on a cluster, and rank those that fit. It needs no GPU.
 
 A flag of the layout fixes that part of it, and the rest is searched.
 
@@ -6,6 +6,7 @@ examples:
   flopwatch plan hf:config.json --hardware 64xh100-sxm --seq 8k --global-batch 512
   flopwatch plan hf:config.json --hardware 64xh100-sxm --seq 8k --tokens 1T --price 2.50 -o plan.html
   flopwatch plan hf:config.json --hardware 16xa100-sxm-80gb --seq 4k --framework megatron --tp 4 --network 25Gb/s
+  flopwatch plan hf:config.json --hardware 4xh100-sxm --serve --seq 2k --output-tokens 256 --quantize fp8
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ from flopwatch.errors import InputError
 from flopwatch.files import check_writable, will_write
 from flopwatch.planning.forecasts.layout import FRAMEWORKS, Layout, Trainer
 from flopwatch.planning.forecasts.plan import SAMPLES_PER_GPU, plan
+from flopwatch.planning.forecasts.serving_layout import ENGINES, Engine
+from flopwatch.planning.forecasts.serving_plan import OUTPUT_TOKENS, SERVING_ONLY
 from flopwatch.planning.forecasts.views import TOP, check_plan_file
 
 _HELP = {
@@ -31,7 +34,7 @@ _HELP = {
     "ep": "ranks that divide the experts",
     "vpp": "chunks on each stage: 1 is 1F1B, and more are interleaved",
     "sharding": "of weights, gradients and optimizer state",
-    "replicas": "under hsdp, the groups that each hold a whole copy",
+    "replicas": "under hsdp or --serve, the groups that each hold a whole copy",
     "micro_batch": "samples that a rank runs at a time",
     "checkpointing": "what backward computes again",
     "checkpointed_share": "of the blocks, such as 0.5 (default: all)",
@@ -51,9 +54,18 @@ _HELP = {
     "half_reduction": "gradients are reduced in 16 bits",
     "offload_activations": "saved activations wait in the host's memory",
     "optimizer_in_backward": "update each weight as soon as it has its gradient",
+    "kv_cache": "the cache's dtype",
+    "continuous_batching": "a request that ends makes way for a new one",
+    "cuda_graphs": "a decode step is replayed with one launch",
+    "custom_all_reduce": "an all-reduce of low latency inside a node",
+    "fused_dequantization": "a product reads quantized weights as they are stored",
+    "fused_quantization": "the kernel before an fp8 product casts its input",
+    "grouped_attention": "query heads that share keys are multiplied together",
+    "paged_cache": "a step adds to the cache in place",
 }
 _PASSED_ON = (
     *("hardware", "gpus_per_node", "link", "network", "seq", "global_batch", "tokens", "price", "framework"),
+    *("serve", *SERVING_ONLY),
     *("optimizer", *(each.name for record in (Layout, Trainer) for each in fields(record))),
 )
 
@@ -70,7 +82,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     job.add_argument(
         "--global-batch", metavar="N", help=f'samples in a step, or "4M tokens" (default: {SAMPLES_PER_GPU} a GPU)'
     )
-    job.add_argument("--batch", help=argparse.SUPPRESS)
     job.add_argument("--size", metavar="PIXELS", help="an image's side, such as 512, or HEIGHTxWIDTH")
     job.add_argument("--optimizer", default="adamw-fused", metavar="NAME", help="(default: adamw-fused)")
     job.add_argument("--tokens", metavar="N", help="of the whole run, such as 15T, for its days")
@@ -80,6 +91,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     trainer = parser.add_argument_group("trainer (default: a well-tuned one)")
     trainer.add_argument("--framework", metavar="NAME", help=f"{', '.join(FRAMEWORKS)}: its settings and its layouts")
     _add_fields(trainer, Trainer)
+    serving = parser.add_argument_group("serving", f"With --serve, --framework takes {', '.join(ENGINES)}.")
+    serving.add_argument("--serve", action="store_true", help="plan text generation, for prompts of --seq tokens")
+    serving.add_argument("--output-tokens", metavar="N", help=f"of one answer (default: {OUTPUT_TOKENS})")
+    serving.add_argument("--batch", metavar="N", help="requests at once, over all GPUs (default: each layout's best)")
+    _add_fields(serving, Engine, only=SERVING_ONLY)
     output = parser.add_argument_group("output")
     output.add_argument(
         "-o",
@@ -94,8 +110,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_fields(group: argparse._ArgumentGroup, record: type[Any]) -> None:
+def _add_fields(group: argparse._ArgumentGroup, record: type[Any], only: tuple[str, ...] = ()) -> None:
     for name, kind in get_type_hints(record).items():
+        if only and name not in only:
+            continue
         flag, text = f"--{name.replace('_', '-')}", _HELP.get(name, "")
         if kind is bool:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
@@ -108,10 +126,10 @@ def _add_fields(group: argparse._ArgumentGroup, record: type[Any]) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.batch is not None:
+    if options.batch is not None and not options.serve:
         raise InputError("A plan has two batches. Give --global-batch for a step's, or --micro-batch for a rank's.")
     given = model_options(options) | recipe_options(options) | {name: getattr(options, name) for name in _PASSED_ON}
-    del given["batch"], given["steps"], given["dtype"], given["mode"], given["accumulate"]
+    del given["steps"], given["dtype"], given["mode"], given["accumulate"]
     for file in options.output:
         check_writable(file)
         will_write(file, f"the plan as {check_plan_file(file)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass
 
@@ -14,7 +15,8 @@ MOST_GPUS = 2**17
 GIVEN = "given"
 """The name of a link whose rate is the user's."""
 
-_COUNTED = re.compile(r"\s*(\d[\d,_]{0,11})\s*[x×*]\s*(.+)", re.IGNORECASE | re.DOTALL)
+_COUNT_FIRST = re.compile(r"\s*(?P<gpus>\d[\d,_]{0,11})\s*[x\u00d7*]\s*(?P<device>.+)", re.IGNORECASE | re.DOTALL)
+_COUNT_LAST = re.compile(r"(?P<device>.+?)(?: [xX] ?| ?[:*\u00d7] ?)(?P<gpus>\d{1,9}) *")
 _RATE = re.compile(r"(.+?)\s*([bB])(?:it|yte)?s?(?:/s|ps)")
 _SCALES = {"m": 10**6, "g": 10**9, "t": 10**12}
 _PLAUSIBLE = (1e7, 1e14)
@@ -51,8 +53,8 @@ def cluster_of(
     network: float | str | None = None,
 ) -> Cluster:
     """From a text such as "64xh100-sxm". The other arguments take the place of the device table's figures."""
-    if isinstance(hardware, str) and (counted := _COUNTED.fullmatch(hardware)):
-        hardware, named = counted[2].strip(), int(re.sub("[,_]", "", counted[1]))
+    if isinstance(hardware, str) and (counted := _counted(hardware)):
+        hardware, named = counted["device"].strip(), int(re.sub("[,_]", "", counted["gpus"]))
         if gpus not in (None, named):
             raise InputError(f"The hardware names {named:,} GPUs and gpus is {gpus!r}. Give the number once.")
         gpus = named
@@ -82,6 +84,17 @@ def cluster_of(
         peers=node.get("peers", 0) if link is None else 0,
         source=node.get("source", "") if link is None or network is None else "",
     )
+
+
+def usual_node(device: Hardware) -> Cluster | None:
+    """Two of them, so that it has both its links. None for a device that the table has no node for."""
+    node = listed_node(device.name) if device.origin == "rated" else None
+    return cluster_of(device, 2 * node["gpus"]) if node else None
+
+
+def _counted(text: str) -> re.Match[str] | None:
+    """A file keeps its name, even one like 8xh100.json."""
+    return None if os.path.isfile(text) else _COUNT_FIRST.fullmatch(text) or _COUNT_LAST.fullmatch(text)
 
 
 def _whole(what: str, value: object) -> int:

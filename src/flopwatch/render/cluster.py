@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from flopwatch.hardware.cluster import GIVEN, Cluster
+from flopwatch.hardware.cluster import GIVEN, Cluster, usual_node
 from flopwatch.render import units
 from flopwatch.render.document import Fact
+from flopwatch.report.records import Hardware
+
+
+def node_facts(device: Hardware) -> list[Fact]:
+    """What a plan assumes for this device."""
+    cluster = usual_node(device)
+    return [Fact("Usual node", units.plural(cluster.gpus_per_node, "GPU")), *link_facts(cluster)] if cluster else []
 
 
 def link_facts(cluster: Cluster) -> list[Fact]:
@@ -17,7 +24,7 @@ def link_facts(cluster: Cluster) -> list[Fact]:
         facts.append(Fact("In a node", f"{rate}{shared}: {origin}"))
     if cluster.nodes > 1:
         rate = f"{units.byte_rate(cluster.network)} for each GPU, one way"
-        usual = f"{cluster.network_name}. That is only the usual network: give yours with --network"
+        usual = f"{cluster.network_name}. That is only the usual network: give a plan yours with --network"
         facts.append(Fact("Between nodes", f"{rate}: {'as given' if cluster.network_name == GIVEN else usual}"))
     return facts
 

@@ -25,6 +25,10 @@ class Code(str):
     """A line to be copied, as a block of its own or as a fact's text. No line break is ever put into it."""
 
 
+class Listing(Code):
+    """Several lines to be copied together, as a block of their own."""
+
+
 Cell = str | Text
 
 
@@ -56,10 +60,23 @@ class Section(NamedTuple):
 
 def as_text(cell: Cell) -> Text:
     """With line breaks, terminal escapes and other invisible characters spelled out."""
+    if isinstance(cell, Listing):
+        return Text("\n".join(map(printable, cell.split("\n"))), "code")
     if isinstance(cell, Code):
         cell = Text(str(cell), "code")
     text, tone, aside = Text(cell) if isinstance(cell, str) else cell
     return Text(printable(text), tone, printable(aside))
+
+
+def broken_lines(pieces: Sequence[str], width: int = 76) -> list[str]:
+    """A long command, broken between its pieces as a shell allows."""
+    lines = [*pieces[:1]]
+    for piece in pieces[1:]:
+        if len(lines[-1]) + len(piece) < width:
+            lines[-1] += f" {piece}"
+        else:
+            lines[-1:] = [f"{lines[-1]} \\", piece]
+    return lines
 
 
 def printable(text: str) -> str:

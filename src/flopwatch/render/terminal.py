@@ -67,7 +67,7 @@ class Layout:
             yield [Text(line, "strong" if title.tone == "plain" else title.tone), Text(rule, "faint")]
 
     def _prose(self, text: Text) -> Iterator[Line]:
-        lines = [text.text] if text.tone == "code" else _wrapped(text.text, min(self.width, _WIDEST_PROSE))
+        lines = text.text.split("\n") if text.tone == "code" else _wrapped(text.text, min(self.width, _WIDEST_PROSE))
         return ([Text(line, text.tone)] for line in lines)
 
     def _facts(self, facts: list[Fact]) -> Iterator[Line]:

@@ -12,7 +12,7 @@ from flopwatch.files import PathLike, format_of, write_text
 from flopwatch.hardware.room import Room
 from flopwatch.planning.budget import known_room
 from flopwatch.render import units
-from flopwatch.render.document import Block, Cell, Code, Fact, Section, Table, Text, Tone
+from flopwatch.render.document import Block, Cell, Code, Fact, Section, Table, Text, Tone, broken_lines
 from flopwatch.render.formats import SECTION_FORMATS, csv_text
 from flopwatch.render.memory import room_facts
 from flopwatch.report.records import Hardware, Verdict
@@ -20,7 +20,6 @@ from flopwatch.report.records import Hardware, Verdict
 Limit = Literal["memory", "positions", "search", "error"]
 
 _FORMATS = (".json", ".csv", ".md", ".txt", ".html")
-_COMMAND_WIDTH = 76
 _TONES: dict[str, Tone] = {"fits": "strong", "tight": "plain", "does not fit": "faint"}
 _RECIPES = {
     "bf16-true": "with AdamW, and in bf16-true unless they name a precision; QLoRA has NF4 weights",
@@ -197,13 +196,7 @@ def _broken(command: str) -> list[str]:
             lines.append(word)
         else:
             lines[-1] = f"{lines[-1]} {word}".lstrip()
-    joined = lines[:1]
-    for flag in lines[1:]:
-        if len(joined[-1]) + len(flag) < _COMMAND_WIDTH:
-            joined[-1] += f" {flag}"
-        else:
-            joined[-1:] = [f"{joined[-1]} \\", flag]
-    return joined
+    return broken_lines(lines)
 
 
 def _table(rows: list[FitRow]) -> list[Block]:

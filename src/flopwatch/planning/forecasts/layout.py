@@ -69,8 +69,8 @@ class Trainer:
     """Norms, activations and the like each have one kernel, as in Transformer Engine or Liger."""
     fused_loss: bool = True
     """The cross-entropy makes no float32 copies of the logits."""
-    attention_kernel: Literal["flash", "cudnn", "triton", "unfused"] = "cudnn"
-    """"flash" is FlashAttention-2, and "triton" its forerunner in Triton. "cudnn" also stands for FlashAttention-3."""
+    attention_kernel: Literal["flash", "flash1", "cudnn", "unfused"] = "cudnn"
+    """"flash" is FlashAttention-2, and "flash1" its first version. "cudnn" also stands for FlashAttention-3."""
     fp8: bool = False
     """The blocks' linear layers multiply in fp8."""
     overlap_data: bool = True

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 from flopwatch.errors import InputError, did_you_mean
 from flopwatch.hardware.cluster import cluster_of
@@ -16,6 +16,7 @@ from flopwatch.planning.forecasts import training_views
 from flopwatch.planning.forecasts.job import Model
 from flopwatch.planning.forecasts.layout import Layout, Trainer, checked, flags_of, trainer_for
 from flopwatch.planning.forecasts.search import Search, check_flags
+from flopwatch.planning.forecasts.serving_plan import SERVING_ONLY, ServingPlan, plan_serving
 from flopwatch.planning.forecasts.times import Times
 from flopwatch.planning.forecasts.training import Forecast, Setup, setup_of
 from flopwatch.planning.forecasts.views import TOP, Shown
@@ -45,11 +46,8 @@ _MOST_SAMPLES = 2**30
 _LIKELY_TOKENS = 2**18
 """Language models train on batches of this many tokens or more, and never of this many samples."""
 _MOST_TOKENS, _HIGHEST_PRICE = 10**24, 10**9
-_BATCH = re.compile(r"(.*?)\s*(tok(?:ens?)?|samples?|seq(?:uence)?s?)?\s*", re.IGNORECASE | re.DOTALL)
-_PRICE = re.compile(
-    r"\s*[$\u20ac\u00a3\u00a5]?\s*([0-9]+(?:\.[0-9]*)?)\s*(?:[$\u20ac]|usd|eur)?\s*(?:/\s*(?:gpu[-/ ]?)?h(?:ou)?r?)?\s*",
-    re.IGNORECASE,
-)
+_BATCH = re.compile(r"(.*?) *(tok(?:ens?)?|samples?|seq(?:uence)?s?)? *", re.IGNORECASE | re.DOTALL)
+_PRICE = re.compile(r"[$€£¥]? *([0-9]+\.?[0-9]*) *(?:[$€]|usd|eur)? *(?:/ *(?:gpu[-/ ]?)?h(?:ou)?r?)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -101,6 +99,10 @@ class Plan(Shown, Sequence[Forecast]):
         return page_of(self, top)
 
 
+@overload
+def plan(target: str, *, hardware: Hardware | str, serve: Literal[False] = False, **options: Any) -> Plan: ...
+@overload
+def plan(target: str, *, hardware: Hardware | str, serve: Literal[True], **options: Any) -> ServingPlan: ...
 def plan(
     target: str,
     *,
@@ -116,9 +118,10 @@ def plan(
     gpus_per_node: int | str | None = None,
     link: float | str | None = None,
     network: float | str | None = None,
+    serve: bool = False,
     **options: Any,
-) -> Plan:
-    """Forecast the ways to train a model on a cluster, and rank those that fit.
+) -> Plan | ServingPlan:
+    """Forecast the ways to train or serve a model on a cluster, and rank those that fit.
 
     Args:
         target: Any target of the command line, such as "hf:openai-community/gpt2".
@@ -131,12 +134,21 @@ def plan(
         tokens: Of the whole run, such as 15e12 or "15T", for its days.
         price: Of one GPU for one hour, for its cost.
         gpus_per_node: With `link` and `network`, such as "450GB/s" and "400Gb/s", in place of the device table's.
+        serve: Plan text generation, for prompts of `seq` tokens. It takes `output_tokens`, `batch`, `kv_cache="fp8"`,
+            `quantize`, `price`, an engine's name as `framework` or its settings, and `replicas`, `tp`, `pp` and `ep`.
         options: Fields of `Layout`, which fix that part of it; settings of the trainer, such as `compiled=True`; and
             `lora`, `quantize`, `chunked_loss`, `settings` and the like, as for `count_target`.
     """
     if not isinstance(target, str):
         raise InputError('A plan takes a target\'s name, such as "hf:openai-community/gpt2" or "model.py:build".')
     cluster = cluster_of(hardware, gpus, gpus_per_node, link, network)
+    if serve:
+        options |= {"global_batch": global_batch, "tokens": tokens, "optimizer": optimizer != "adamw-fused"}
+        return plan_serving(target, cluster, _length(seq), framework, precision, _price(price), options)
+    for name in SERVING_ONLY:
+        if options.pop(name, None) is not None:
+            cure = "Give --global-batch or --micro-batch" if name == "batch" else "Leave it out"
+            raise InputError(f"--{name.replace('_', '-')} is for serving. {cure}, or add --serve.")
     known = [*OF_MODEL, *(each.name for record in (Layout, Trainer) for each in fields(record))]
     if unknown := sorted(options.keys() - known):
         raise InputError(f"plan takes no {unknown[0]!r}.{did_you_mean(unknown[0], [*known, 'global_batch'])}")
@@ -264,7 +276,7 @@ def _tokens(given: object) -> int | None:
 def _price(given: object) -> float | None:
     if given is None:
         return None
-    price = float(parts[1]) if isinstance(given, str) and (parts := _PRICE.fullmatch(given)) else given
+    price = float(parts[1]) if isinstance(given, str) and (parts := _PRICE.fullmatch(given.strip())) else given
     if isinstance(price, bool) or not isinstance(price, int | float) or not 0 < price <= _HIGHEST_PRICE:
         eaten = " A shell reads $2.50 as .50: leave the $ out." if str(given).startswith(".") else ""
         raise InputError(f"--price takes the price of one GPU for one hour, such as 2.50, not {given!r:.80}.{eaten}")

@@ -11,6 +11,7 @@ from typing import Any
 from flopwatch.errors import InputError
 from flopwatch.hardware.cluster import MOST_GPUS, Cluster
 from flopwatch.planning.forecasts.job import Model
+from flopwatch.planning.forecasts.launching import LAUNCHERS
 from flopwatch.planning.forecasts.layout import Layout, expert_fault, fault_of, flags_of, tensor_fault, undivided
 from flopwatch.planning.forecasts.training import Forecast, Setup, fits, forecast
 from flopwatch.planning.forecasts.work import Work
@@ -89,6 +90,8 @@ class Search:
             leanest.append(layouts[0])
         if not leanest:
             raise InputError(self._first_fault)
+        if launcher := LAUNCHERS.get(self._framework or ""):  # If the user's flags leave it none, the view says why.
+            found = [each for each in found if not launcher.obstacle(each)] or found
         if found:
             return sorted(found, key=lambda each: (round(each.seconds, 9), each.layout.complexity)), None
         lean = (replace(each, checkpointing=self._checkpointings[-1]) for each in leanest)

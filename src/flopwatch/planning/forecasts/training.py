@@ -52,6 +52,8 @@ class Setup:
     notes: tuple[str, ...]
     is_adapted: bool
     """Some weights of the blocks are frozen, as under LoRA."""
+    is_tied: bool
+    """The head shares a weight with the embedding."""
     precision: str = ""
     optimizer: str = ""
     framework: str | None = None
@@ -80,6 +82,7 @@ def setup_of(model: Model, global_batch: int) -> Setup:
         fits_up_to=max(model.room.fits_up_to - _buffers(model, cluster.gpus), 0),
         recipe=work.recipe,
         notes=work.notes,
+        is_tied=not {*work.first.weights}.isdisjoint(work.last.weights),
         is_adapted=any(not each.is_trained for unit in work.blocks[:1] for each in unit.weights),
     )
 

@@ -107,8 +107,10 @@ def _caveats(forecast: Forecast) -> Section:
 
 
 def _launches(forecasts: Sequence[Forecast]) -> list[Section]:
-    framework = forecasts[0].setup.framework
-    return [launch_section(name, forecasts) for name in LAUNCHERS if framework in (None, name)]
+    """Both frameworks are for language models, and mainly for several GPUs."""
+    setup = forecasts[0].setup
+    names = [setup.framework] if setup.framework or setup.cluster.gpus == 1 else list(LAUNCHERS)
+    return [launch_section(name, forecasts) for name in names if name in LAUNCHERS and setup.seq]
 
 
 def _job(setup: Setup) -> Section:
@@ -186,7 +188,7 @@ def _details(heading: str, forecast: Forecast) -> Section:
         gpu_hours = f"{units.number(hours * layout.gpus)} GPU-hours"
         facts.append(Fact("The run", f"{length} for {units.count(setup.tokens)} tokens, with no stops: {gpu_hours}"))
     if forecast.cost is not None and setup.price:
-        facts.append(Fact("Cost", f"{units.number(forecast.cost)}, at {setup.price:g} for a GPU-hour"))
+        facts.append(Fact("Cost", f"{units.number(forecast.cost)}, at {units.number(setup.price)} for a GPU-hour"))
     if len(set(sizes := forecast.chunks)) > 1:
         facts.append(Fact("Blocks", f"{', '.join(map(str, sizes))} along the pipeline"))
     rows = [(name, units.seconds(part), units.share(part, forecast.seconds)) for name, part, _ in _time_parts(forecast)]

@@ -21,7 +21,7 @@ TOP = 8
 """The rows of a table, where no number is given."""
 
 _FORMATS = (".json", ".csv", ".md", ".txt", ".html")
-_PART_NAMES: dict[Any, str] = {**PART_NAMES, "buffers": "Weights and gradients in transit"}  # type: ignore[dict-item]
+_PART_NAMES: dict[Any, str] = {**PART_NAMES, "kv_cache": "KV cache", "buffers": "Weights and gradients in transit"}  # type: ignore[dict-item]
 
 
 def check_plan_file(file: PathLike) -> str:
