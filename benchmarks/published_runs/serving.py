@@ -100,4 +100,6 @@ def predict(row, changed=None):
     whole_batch = found.batch / found.tokens_per_second
     seconds = {"prefill": found.first_token_seconds, "static_batch": whole_batch}.get(row.get("stage"))
     allocated = found.peak_bytes / GIB
-    return Prediction(seconds or found.token_seconds, allocated, allocated * (1 + times.rate["allocator_share"]), "serving")
+    return Prediction(
+        seconds or found.token_seconds, allocated, allocated * (1 + times.rate["allocator_share"]), "serving"
+    )

@@ -7,7 +7,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from flopwatch.hardware.room import room_on
+from flopwatch.hardware.room import Room, room_on
 from flopwatch.planning.forecasts.checked import Errors, cluster_warnings, errors_for
 from flopwatch.planning.forecasts.layout import stages_of
 from flopwatch.planning.forecasts.serving_costs import Server
@@ -18,6 +18,8 @@ CHUNK_TOKENS = 8192
 """Under continuous batching, an engine reads prompts in pieces of so many tokens."""
 
 MOST_REQUESTS = 2**24
+
+TOKEN_PARTS = ("matmuls", "attention", "other", "communication", "launches", "prefills")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,8 @@ class ServingForecast:
     most_requests: int
     """The largest batch that fits."""
     verdict: Verdict
+    fits_up_to: int = field(repr=False)
+    """The most memory that is sure to fit."""
     prefill_macs: int = field(repr=False)
     """On one rank of each stage, for one prompt, with attention in full as `count` has it."""
     decode_macs: int = field(repr=False)
@@ -72,7 +76,7 @@ class Service(Server):
         # Each stage works on its own part of the requests, while the other parts are in the other stages.
         together = math.ceil(requests / layout.pp)
         decode, prefill = self.cost(self.decode, together), self.cost(self.prefill, 1)
-        parts = dict(zip(("matmuls", "attention", "other kernels", "communication"), decode, strict=False))
+        parts = dict(zip(TOKEN_PARTS, decode[:4], strict=False))
         parts["launches"] = decode.seconds - decode.device
         if self.engine.continuous_batching:
 
@@ -83,9 +87,9 @@ class Service(Server):
                 return max(own.host, own.device + min(decode.device, riding) * (together - 1) / together)
 
             arriving = (together - 1) / steps.output_tokens
-            first = with_prompts(max(1 + arriving, 1) if arriving > 1 else 1)
+            first = with_prompts(1 + arriving if arriving > 1 else 1)
             stall = (with_prompts(max(arriving, 1)) - decode.seconds) * min(arriving, 1)
-            parts["other prompts"] = max(stall, 0.0)
+            parts["prefills"] = max(stall, 0.0)
         else:
             first = self.cost(self.prefill, together).seconds
         whole = first + (steps.output_tokens - 1) * sum(parts.values())
@@ -98,7 +102,8 @@ class Service(Server):
             tokens_per_second=batch * steps.output_tokens / whole,
             memory=memory,
             most_requests=self.most_requests,
-            verdict=self._verdict(memory),
+            verdict=self._room.verdict(sum(memory.values()) + self._buffers),
+            fits_up_to=self._room.fits_up_to - self._buffers,
             prefill_macs=round(prefill.macs),
             decode_macs=round(decode.macs),
             errors=errors_for("serving"),
@@ -107,10 +112,11 @@ class Service(Server):
 
     @cached_property
     def most_requests(self) -> int:
-        def is_too_many(requests: int) -> bool:
-            return self._verdict(self.memory(requests)) != "fits"
+        groups = self.layout.replicas * self.layout.groups
+        return groups * bisect_left(range(1, MOST_REQUESTS), True, key=lambda each: not self.fits(groups * each))
 
-        return bisect_left(range(1, MOST_REQUESTS), True, key=is_too_many) * self.layout.replicas * self.layout.groups
+    def fits(self, batch: int) -> bool:
+        return sum(self.memory(self._requests(batch)).values()) + self._buffers <= self._room.fits_up_to
 
     def memory(self, requests: int) -> dict[str, int]:
         together, (of_prompt, of_token) = math.ceil(requests / self.layout.pp), self._activations
@@ -139,11 +145,15 @@ class Service(Server):
             found.add((held, sum(caches[each] for each in blocks)))
         return found
 
-    def _verdict(self, memory: dict[str, int]) -> Verdict:
+    @cached_property
+    def _room(self) -> Room:
         room = room_on(self.times.cluster.device)
         assert room is not None
-        buffers = self.rate["communication_buffer_bytes"] * (self.layout.gpus > self.layout.replicas)
-        return room.verdict(sum(memory.values()) + round(buffers))
+        return room
+
+    @property
+    def _buffers(self) -> int:
+        return round(self.rate["communication_buffer_bytes"]) * (self.layout.gpus > self.layout.replicas)
 
     def _warnings(self) -> tuple[str, ...]:
         layout, caches = self.layout, self.steps.caches

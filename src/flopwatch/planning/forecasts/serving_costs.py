@@ -5,21 +5,28 @@ from __future__ import annotations
 import math
 from collections import Counter
 from copy import copy
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from flopwatch.hardware.dtypes import peak_for
-from flopwatch.planning.forecasts.rewriting import lifetimes
+from flopwatch.planning.forecasts.activations import Footprints
+from flopwatch.planning.forecasts.costs import Costs, Division
+from flopwatch.planning.forecasts.layout import Trainer
 from flopwatch.planning.forecasts.serving_layout import Engine, ServingLayout
 from flopwatch.planning.forecasts.serving_rewriting import Cache, weights_of
-from flopwatch.planning.forecasts.serving_steps import Steps
 from flopwatch.planning.forecasts.times import Group, Times
 from flopwatch.planning.forecasts.work import Access, Kernel, Weight, Work
+
+if TYPE_CHECKING:
+    from flopwatch.planning.forecasts.serving_steps import Steps
 
 _OWN_RATES = ("sustained_bandwidth_share", "kernel_seconds", "product_traffic_share")
 """An engine's kernels are tuned for few rows, so each of these has a constant of its own."""
 
 _HALF_THE_LANES = ("sm60", "sm70", "sm75", "sm80")
 """These issue as many instructions as later GPUs do for each core, at half the float32 rate."""
+
+_MANY = 2**30
+"""Beside so many requests, only what grows with them counts."""
 
 _FOUR_BITS = 0.75
 """A weight of fewer bytes, with its scales, is one of four bits."""
@@ -93,10 +100,8 @@ class Server:
 
     def activation_bytes(self, work: Work) -> float:
         """The most that are alive at once, for each request."""
-        levels = (level for unit in work.units for level in lifetimes(unit, ()).forward)
-        tp = self.layout.tp
-        sizes = (sum(each.bytes / (tp if each.is_split else 1) for each in level if each.grows) for level in levels)
-        return max(sizes) / work.batch
+        footprints = Footprints(Costs(work, Trainer(fused_kernels=False, fused_loss=False), self.times))
+        return max(footprints.of(unit, Division(_MANY, self.layout.tp)).forward for unit in work.units) / _MANY
 
     @property
     def _key_ways(self) -> int:
@@ -105,7 +110,9 @@ class Server:
     def _ways(self, weight: Weight) -> int:
         if weight.is_expert:
             return self.layout.width if weight.is_split else self.layout.ep
-        return 1 if not weight.is_split else self._key_ways if weight in self.steps.caches.key_weights else self.layout.tp
+        return (
+            1 if not weight.is_split else self._key_ways if weight in self.steps.caches.key_weights else self.layout.tp
+        )
 
     def _experts_read(self, tokens: float) -> float:
         """The share of its experts that the busiest rank reads, when each of a replica's tokens chooses at random."""
