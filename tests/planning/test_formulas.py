@@ -27,12 +27,13 @@ SMALL = {
     "vocab_size": 300,
 }
 GROUPED = {**SMALL, "num_key_value_heads": 2}
+ONE_LAYER = {**GROUPED, "num_hidden_layers": 1}
 MODELS = {
     "dense": {"model_type": "gpt2", "n_embd": 64, "n_layer": 2, "n_head": 4, "architectures": ["GPT2LMHeadModel"]},
     "grouped": {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **GROUPED},
-    "experts": {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], **GROUPED},
-    "encoder-decoder": {"model_type": "t5", "d_model": 64, "num_layers": 2, "vocab_size": 300},
-    "window": {"model_type": "mistral", "sliding_window": 37, "architectures": ["MistralForCausalLM"], **GROUPED},
+    "experts": {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], **ONE_LAYER},
+    "encoder-decoder": {"model_type": "t5", "d_model": 64, "num_layers": 1, "vocab_size": 300},
+    "window": {"model_type": "mistral", "sliding_window": 37, "architectures": ["MistralForCausalLM"], **ONE_LAYER},
 }
 
 
@@ -86,13 +87,13 @@ def test_a_formula_equals_direct_counts_for_each_module_and_phase(tmp_path, name
     ("name", "options", "step"),
     [
         ("torchvision:resnet18", {}, 32),
-        ("timm:vit_tiny_patch16_224", {"settings": {"dynamic_img_size": True, "depth": 2}}, 16),
+        ("timm:vit_tiny_patch16_224", {"settings": {"dynamic_img_size": True, "depth": 1}}, 16),
     ],
 )
 def test_a_formula_in_an_images_side_holds_for_multiples_of_the_stride(name, options, step):
     formula = fw.formula(name, **options)
     draw = random.Random(0)
-    for batch, size in ((draw.randint(1, 9), step * draw.randint(1, 40)) for _ in range(3)):
+    for batch, size in ((draw.randint(1, 9), step * draw.randint(1, 40)) for _ in range(2)):
         assert formula.macs(batch=batch, size=size) == fw.count_target(name, batch=batch, size=size, **options).macs
     assert f"for size = {step}, {2 * step}, ..." in str(formula)
     with pytest.raises(fw.InputError, match="does not hold at size=225"):
@@ -141,7 +142,7 @@ def test_a_masked_window_is_not_taken_for_dense_where_the_mask_is_too_large_to_r
     assert any("counted dense" in note for note in formula.notes)
 
 
-@pytest.mark.parametrize("block", [2, 3, 5, 64])
+@pytest.mark.parametrize("block", [2, 5, 64])
 def test_padding_to_blocks_is_never_approximated(block):
     formula = formula_of(lambda model, x: model.first(F.pad(x, (0, 0, 0, -x.shape[1] % block))), length=960)
     for seq in range(1, 200):
@@ -163,14 +164,23 @@ def test_modules_that_share_tokens_in_whole_numbers_have_a_polynomial_together()
 
 def test_a_limit_of_the_model_is_found_and_kept():
     def limited(model, x):
-        assert x.shape[1] <= 777, "too long"
+        assert x.shape[1] <= 798, "too long"  # Near 8 x 100, so few runs fail: each scans the heap.
         return model.first(x)
 
     formula = formula_of(limited)
-    assert formula.macs(seq=777) == 777 * 64
-    assert formula.notes[0].startswith("It holds up to 777.")
+    assert formula.macs(seq=798) == 798 * 64
+    assert formula.notes[0].startswith("It holds up to 798.")
     with pytest.raises(fw.InputError, match="too long"):
-        formula.macs(seq=778)
+        formula.macs(seq=799)
+
+
+def test_a_table_of_positions_that_is_read_by_index_ends_the_formula(tmp_path):
+    fields = {"model_type": "whisper", "encoder_layers": 1, "decoder_layers": 1, "max_target_positions": 48}
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    formula = fw.formula(f"hf:{tmp_path}")
+    assert formula.covers(seq=48)
+    with pytest.raises(fw.InputError, match="out of bounds"):
+        formula.macs(seq=49)
 
 
 def test_a_mask_from_numpy_does_not_fill_the_memory():

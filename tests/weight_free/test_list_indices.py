@@ -1,5 +1,7 @@
 """Values that pass through a Python list as an index, as in Whisper's `generate`."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -58,3 +60,14 @@ def test_whisper_generates_with_the_macs_of_a_real_run(language):
 
     assert report.macs == fw.count(lambda: transcribe(min_new_tokens=5)).macs
     assert "runs to its length limit" in " ".join(report.run.notes)
+
+
+@pytest.mark.parametrize(("first", "last", "fits"), [(-5, 4, True), (0, 5, False), (-6, 0, False)])
+def test_rows_outside_a_weight_are_refused_as_in_a_real_run(first, last, fits):
+    class Positions(nn.Embedding):
+        def forward(self, x):
+            return x + self.weight[torch.arange(first, last + 1, device=x.device)]
+
+    for weight_free in (False, True):
+        with nullcontext() if fits else pytest.raises(IndexError, match="out of bounds"):
+            fw.count(Positions(5, 2), torch.ones(2), weight_free=weight_free)

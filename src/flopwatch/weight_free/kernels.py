@@ -38,6 +38,11 @@ def _needed(values: KnownValues, tensor: torch.Tensor, what: str) -> torch.Tenso
 def _index(values: KnownValues, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     source, indices = args
     if not any(index is not None and index.dtype in _MASKS for index in indices):
+        # Whisper reads its table of positions this way.
+        is_lookup = isinstance(source, torch.nn.Parameter) and len(indices) == 1 and indices[0] is not None
+        for index in _extremes(values, indices[0]) if is_lookup else ():
+            if not -len(source) <= index < len(source):
+                raise IndexError(f"index {index} is out of bounds for dimension 0 with size {len(source)}")
         return NotImplemented
     expanded: list[torch.Tensor | None] = []
     for index in indices:
@@ -114,19 +119,25 @@ def _int8_mixed_product(values: KnownValues, operator: Operator, args: Args, kwa
 
 
 def _embedding(values: KnownValues, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """Else a sequence longer than a model's table of positions would get a report, though it cannot run.
+    """Else a sequence longer than a model's table of positions would get a report, though it cannot run."""
+    table = args[0]
+    for index in _extremes(values, args[1]):
+        if not 0 <= index < len(table):
+            raise IndexError(f"index out of range in self: an embedding of {len(table)} rows was given {index}")
+    return NotImplemented
+
+
+def _extremes(values: KnownValues, indices: torch.Tensor) -> tuple[int, ...]:
+    """The least and the greatest, if they are known.
 
     Large indices are not computed just for this: relative positions have one for each pair of tokens.
     """
-    table, known = args[0], values.known(args[1])
-    if known is None or known.derivation.assumptions or not args[1].numel():
-        return NotImplemented
-    if known.derivation.storages is not None or args[1].untyped_storage().nbytes() <= _MOST_INDEX_BYTES:
-        low, high = map(int, known.compute().aminmax())
-        if low < 0 or high >= len(table):
-            index = low if low < 0 else high
-            raise IndexError(f"index out of range in self: an embedding of {len(table)} rows was given {index}")
-    return NotImplemented
+    known = values.known(indices)
+    if known is None or known.derivation.assumptions or not indices.numel():
+        return ()
+    if known.derivation.storages is None and indices.untyped_storage().nbytes() > _MOST_INDEX_BYTES:
+        return ()
+    return tuple(map(int, known.compute().aminmax()))
 
 
 def _scalar(values: KnownValues, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
