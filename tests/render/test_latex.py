@@ -59,3 +59,15 @@ def test_it_compiles_with_any_name_and_fits_the_page(tmp_path):
 
     log = (tmp_path / "paper.log").read_text(errors="replace")
     assert not [words for words in ("Missing character", "too large", "Overfull", "undefined") if words in log]
+
+
+@pytest.mark.skipif(shutil.which("pdflatex") is None, reason="pdflatex is not installed")
+@pytest.mark.parametrize(("packages", "overruns"), [("booktabs", True), ("booktabs,graphicx", False)])
+def test_a_wide_table_shrinks_in_a_paper_that_has_graphicx(tmp_path, packages, overruns):
+    fw.compare({"a long name " * 8: report(10**9)}).save(tmp_path / "wide.tex")
+    page = rf"\documentclass{{article}}\usepackage{{{packages}}}\begin{{document}}\input{{wide}}\end{{document}}"
+    (tmp_path / "paper.tex").write_text(page)
+
+    subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, check=True, stdin=subprocess.DEVNULL)
+
+    assert ("Overfull" in (tmp_path / "paper.log").read_text(errors="replace")) == overruns

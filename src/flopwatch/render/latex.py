@@ -1,4 +1,4 @@
-"""Text and tables for a paper. They compile with pdfLaTeX and no package but booktabs, in any font encoding."""
+"""Text and tables for a paper. They compile with pdfLaTeX and need no package but booktabs, in any font encoding."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from flopwatch.render.document import Cell, Table, as_text, printable
 
 _ROWS_ON_A_PAGE = 35
+# Only LaTeX knows the paper's font and columns, so it measures the table, which is in box 0.
+_FITTED = r"\ifdim\wd0>\linewidth\ifdefined\resizebox\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi\usebox0"
 
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi"
 _CAPITALS = "Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"
@@ -83,7 +85,7 @@ def table_of(table: Table, caption: str, label: str, notes: Sequence[str] = ()) 
     """A floating booktabs table, for `\\input`, or several where a page would not hold it. The notes end it."""
     setting = "".join("l" if index in table.text_columns else "r" for index in range(len(table.headers)))
     safe_label = re.sub(r"[^A-Za-z0-9:_-]+", "-", label)
-    lines = [r"% Needs \usepackage{booktabs}"]
+    lines = [r"% Needs \usepackage{booktabs}. With \usepackage{graphicx}, a table wider than the text shrinks to fit."]
     for start in range(0, len(table.rows), _ROWS_ON_A_PAGE):
         is_last = start + _ROWS_ON_A_PAGE >= len(table.rows)
         captions = [f"  \\caption{{{escape(caption)}}}", f"  \\label{{{safe_label}}}"]
@@ -92,13 +94,15 @@ def table_of(table: Table, caption: str, label: str, notes: Sequence[str] = ()) 
             r"  \centering\small",
             *([f"  \\caption{{Table~\\ref{{{safe_label}}}, continued.}}"] if start else captions),
             r"  \medskip",
+            r"  \setlength{\tabcolsep}{4pt}\sbox0{%",
             f"  \\begin{{tabular}}{{{setting}}}",
             r"    \toprule",
             _line(table.headers),
             r"    \midrule",
             *map(_line, table.rows[start : start + _ROWS_ON_A_PAGE]),
             r"    \bottomrule",
-            r"  \end{tabular}",
+            r"  \end{tabular}}",
+            f"  {_FITTED}",
         ]
         if notes and is_last:
             lines += [r"  \par\medskip\footnotesize\raggedright", *(f"  {escape(note)}\\par" for note in notes)]
