@@ -173,3 +173,12 @@ def test_compare_takes_files():
 
     header, *rows = (line.split(",") for line in Path("t.csv").read_text().splitlines())
     assert [int(row[header.index("macs")]) for row in rows] == [seq * 8 * n for n in (16, 4) for seq in (16, 32)]
+
+
+def test_compare_says_that_a_file_has_no_peak_memory(capsys):
+    assert main(["compare", linear("a.onnx"), "--memory"]) == 0
+
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "Peak memory" in printed
+    assert "An ONNX file has none" in printed
+    assert "kernels" not in printed

@@ -112,6 +112,15 @@ def test_a_pipeline_that_was_not_checked_says_so():
     assert "has not been checked against a real run" in " ".join(report.run.notes)
 
 
+def test_compare_sweeps_the_steps_and_calls_no_image_a_forward_step():
+    one_step = torchs_macs(partial(saved(tiny.ddpm), num_inference_steps=1))
+
+    table = fw.compare("hf:pipe", steps="2,5", columns="macs")
+
+    assert [(row["steps"], row["macs"]) for row in table.rows] == [(2, 2 * one_step), (5, 5 * one_step)]
+    assert table.caption.startswith("One call of the whole pipeline")
+
+
 def test_a_hub_id_names_a_pipeline_or_one_of_its_models(monkeypatch):
     pipeline = saved(tiny.dit)
     folder = Path("cache/models--someone--dit")

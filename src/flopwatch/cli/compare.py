@@ -1,7 +1,7 @@
 """Put several models, saved reports or sizes of one model in one table, with a caption for a paper.
 
-Each target gets a row for every combination of --input, --batch, --seq, --size and --set. Commas separate their
-values. LABEL=TARGET gives a row its name.
+Each target gets a row for every combination of --input, --batch, --seq, --size, --steps and --set. Commas
+separate their values. LABEL=TARGET gives a row its name.
 
 examples:
   flopwatch compare torchvision:resnet50 timm:convnext_tiny -o table.tex
@@ -31,7 +31,7 @@ from flopwatch.planning.comparing.compare import comparison_of
 from flopwatch.planning.comparing.grid import make_grid, parse_settings
 from flopwatch.planning.comparing.table import FORMATS, Comparison
 from flopwatch.render import units
-from flopwatch.targets.notation import parse_dtype, parse_length
+from flopwatch.targets.notation import parse_dtype
 
 _SWEPT = {
     "--input": ("SHAPES", "[name=]1x3x224x224,1x3x384x384[:dtype]; once for each input of the model"),
@@ -39,6 +39,7 @@ _SWEPT = {
     "--batch": ("N,...", "samples in a step (default: 1)"),
     "--seq": ("N,...", "tokens in a sample, such as 512,8k"),
     "--size": ("PIXELS,...", "an image's side, or HEIGHTxWIDTH, such as 224,384x512"),
+    "--steps": ("N,...", "a diffusers pipeline's denoising steps (default: its own)"),
 }
 
 
@@ -48,7 +49,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model = parser.add_argument_group("models and inputs")
     for flag, (metavar, text) in _SWEPT.items():
         model.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
-    model.add_argument("--steps", metavar="N", help="a diffusers pipeline's denoising steps (default: its own)")
     model.add_argument("--dtype", help="of weights and inputs: fp32, bf16, fp16 or fp64 (default: the model's own)")
     model.add_argument("--trust-remote-code", action="store_true", help="run the code that an hf: config points to")
     add_step_flags(parser)
@@ -75,14 +75,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    sizes = (values or None for values in (options.batch, options.seq, options.size))
+    sizes = (values or None for values in (options.batch, options.seq, options.size, options.steps))
     grid = make_grid(options.input, parse_settings(options.set), *sizes)
     step = {
         name: getattr(options, name)
         for name in ("backward", "optimizer", "checkpointing", "attention", "stage", "weight_free", "hardware")
     }
     step |= recipe_options(options) | {"trust_remote_code": options.trust_remote_code}
-    step["steps"] = None if options.steps is None else parse_length(options.steps, "--steps")
+    step |= {"memory": True} if options.memory else {}
     step["dtype"] = None if options.dtype is None else parse_dtype(options.dtype)
     columns = f"{options.columns},memory" if options.memory and options.columns else options.columns
     for file in options.output:

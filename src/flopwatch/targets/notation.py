@@ -16,6 +16,8 @@ from flopwatch.hardware.lookup import split_scaled
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
 INPUT_DTYPES = (*FLOAT_DTYPES, "int64", "int32", "int16", "int8", "uint8", "bool", "complex64", "complex128")
+PIPELINE_CALL = "This is one call of"
+"""Starts a note of every report of a diffusers pipeline."""
 PAST_POSITIONS = (
     "The sequence is longer than the model's positions ({:,} in its config). Its cost is as counted, but the model "
     "may give poor results at this length."

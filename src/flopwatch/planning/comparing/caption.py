@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from flopwatch.planning.comparing.entry import Entry
+from flopwatch.planning.comparing.entry import PIPELINE, Entry
 from flopwatch.render import units
 from flopwatch.version import __version__
 
@@ -22,7 +22,7 @@ _MEANINGS = {
     "peak_bytes": "Memory is the peak of live tensors, weights included, without the allocator's overhead.",
 }
 _OF_MACS = {"macs", "matmul_flops", "model_flops", "flops"}
-_FIXED = {"batch": "batch {}", "seq": "length {}"}
+_FIXED = {"batch": "batch {}", "seq": "length {}", "steps": "denoising steps: {}"}
 
 
 def caption_of(
@@ -36,7 +36,8 @@ def caption_of(
     if _OF_MACS.intersection(columns):
         sentences.append(_ATTENTION[shared.get("attention", "")])
     device, hardware = shared.get("device"), shared.get("hardware")
-    if "peak_bytes" in columns and device and "seconds" not in columns:
+    has_peaks = "peak_bytes" in columns and any(entry.figure("peak_bytes") for entry in entries)
+    if has_peaks and device and "seconds" not in columns:
         sentences.append(f"The kernels are those of {'a CPU' if device == 'cpu' else device}.")
     if "seconds" in columns:
         sentences.append(f"Time is the median step, as measured{f' on {device}' if device else ''}.")
@@ -54,7 +55,7 @@ def caption_of(
 
 def _step(shared: Mapping[str, str], given: Mapping[str, object]) -> str:
     step = shared.get("step")
-    parts = [f"One {step} step" if step else "One step"]
+    parts = ["One call of the whole pipeline" if step == PIPELINE else f"One {step} step" if step else "One step"]
     if mode := shared.get("mode"):
         parts.append(f"{mode} mode")
     if dtype := shared.get("dtype"):

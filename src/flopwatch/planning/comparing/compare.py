@@ -43,6 +43,7 @@ def compare(
     batch: Sizes = None,
     seq: Sizes = None,
     size: Sizes | Iterable[tuple[int, int]] = None,
+    steps: Sizes = None,
     columns: str | Sequence[str] | None = None,
     title: str = "",
     time: bool = False,
@@ -57,7 +58,7 @@ def compare(
         targets: Targets, reports or their .json files. A mapping gives each its label.
         inputs: Shapes as `--input` takes them, or a list of them for each row.
         settings: A list or a range among the values is swept. A tuple is one value. Several mappings are a row each.
-        batch: One value or several, and so are `seq` and `size`. A tuple is one size: (height, width).
+        batch: One value or several, and so are `seq`, `size` and `steps`. A tuple is one size: (height, width).
         columns: Such as "params,macs". By default parameters, MACs, all FLOPs and peak memory.
         title: The table's heading, and the first sentence of its caption.
         time: Also measure a step as `flopwatch.profile` does, with its `warmup` and `repeats`, on `device`.
@@ -72,7 +73,7 @@ def compare(
         is_one = isinstance(targets, str) or not isinstance(targets, Iterable)
         labelled = ((None, each) for each in ([targets] if is_one else targets))  # type: ignore[misc,list-item,union-attr]
     timing = {"device": device, "warmup": warmup, "repeats": repeats}
-    grid = make_grid(inputs, settings, batch, seq, size)
+    grid = make_grid(inputs, settings, batch, seq, size, steps)
     table = comparison_of(list(islice(labelled, MAX_ROWS + 1)), grid, columns, title, time, timing, options)
     if failures := table.failures:
         first = f"{table.name_of(failures[0])}: {failures[0].error}"
@@ -137,7 +138,7 @@ def comparison_of(
                 entries += [Entry(model=label, target=name, point=each.values(), cause=interrupt) for each in points]
     if (cause := interrupt or entries[0].cause) is not None and all(entry.cause for entry in entries):
         raise cause
-    return Comparison(entries, chosen, title, hardware is not None)
+    return Comparison(entries, chosen, title, hardware is not None, with_memory=bool(options.get("memory")))
 
 
 def _onnx_entries(

@@ -48,7 +48,7 @@ class Counting:
         entry = partial(Entry, model=label, target=name)
         points, done = grid.points(settings), 0
         try:
-            request, _ = self._step(Point(settings=settings, inputs=points[0].inputs))
+            request, _ = self._step(Point(settings=settings, inputs=points[0].inputs, steps=points[0].steps))
             with self.working(f"Counting {name}"), built_target(name, request) as target:
                 if grid.may_be_one_call and _takes_together(target, grid):
                     points = grid.as_one_call().points(settings)

@@ -11,9 +11,12 @@ from typing import Any
 from flopwatch.errors import FlopwatchError
 from flopwatch.render.totals import has_no_counts
 from flopwatch.report.report import Report, is_trace
+from flopwatch.targets.notation import PIPELINE_CALL
 
+PIPELINE = "pipeline"
+"""The step of a row that holds all the denoising steps of an image."""
 _OF_COUNTS = ("macs", "matmul_flops", "model_flops", "flops", "bytes", "least_seconds")
-_STAGES = ("Prefill", "Decode")
+_STAGES = {"prefill": "Prefill:", "decode": "Decode:", PIPELINE: PIPELINE_CALL}
 """A report tells these from a forward pass by a note that starts so."""
 
 
@@ -73,7 +76,7 @@ class Entry:
         for row in report.rows:
             work[row.dtype] += row.macs
         shapes = dict.fromkeys("x".join(map(str, spec.shape)) for _, spec in run.input_specs if spec.shape)
-        stages = (stage.lower() for stage in _STAGES for note in run.notes if note.startswith(f"{stage}:"))
+        stages = (stage for stage, start in _STAGES.items() for note in run.notes if note.startswith(start))
         return {
             "input": "" if self.report is None else ", ".join(shapes),
             "step": next(stages, "") or " + ".join(report.by_phase()),

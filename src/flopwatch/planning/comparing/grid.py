@@ -34,11 +34,18 @@ class Point:
     batch: int | None = None
     seq: int | None = None
     size: tuple[int, int] | None = None
+    steps: int | None = None
 
     def values(self) -> dict[str, Any]:
         """By axis, as a file holds them. A setting's axis is its name after "set."."""
         size = self.size and (self.size[0] if self.size[0] == self.size[1] else "{}x{}".format(*self.size))
-        sizes = {"input": "; ".join(self.inputs), "batch": self.batch, "seq": self.seq, "size": size}
+        sizes = {
+            "input": "; ".join(self.inputs),
+            "batch": self.batch,
+            "seq": self.seq,
+            "size": size,
+            "steps": self.steps,
+        }
         settings = {f"set.{key}": _plain(value) for key, value in self.settings.items()}
         return settings | {axis: value for axis, value in sizes.items() if value}
 
@@ -50,17 +57,18 @@ class Grid:
     batches: Sequence[int | None]
     seqs: Sequence[int | None]
     sizes: Sequence[tuple[int, int] | None]
+    steps: Sequence[int | None]
     may_be_one_call: bool = False
     """Whether `calls` came as repeated shapes with no names, which a model of several arguments takes together."""
 
     def __len__(self) -> int:
-        return math.prod(map(len, (self.settings, self.calls, self.batches, self.seqs, self.sizes)))
+        return math.prod(map(len, (self.settings, self.calls, self.batches, self.seqs, self.sizes, self.steps)))
 
     def points(self, settings: Mapping[str, Any]) -> list[Point]:
         """Those that one built model serves."""
         return [
-            Point(settings=settings, inputs=inputs, batch=batch, seq=seq, size=size)
-            for inputs, batch, seq, size in product(self.calls, self.batches, self.seqs, self.sizes)
+            Point(settings=settings, inputs=inputs, batch=batch, seq=seq, size=size, steps=steps)
+            for inputs, batch, seq, size, steps in product(self.calls, self.batches, self.seqs, self.sizes, self.steps)
         ]
 
     def check_is_sweep(self) -> None:
@@ -76,7 +84,7 @@ class Grid:
         return replace(self, calls=[tuple(text for call in self.calls for text in call)], may_be_one_call=False)
 
 
-def make_grid(inputs: Any, settings: Any, batch: Any, seq: Any, size: Any) -> Grid:
+def make_grid(inputs: Any, settings: Any, batch: Any, seq: Any, size: Any, steps: Any = None) -> Grid:
     """From the keywords of `compare`."""
     calls, may_be_one_call = _calls(inputs)
     if isinstance(size, tuple):
@@ -89,6 +97,7 @@ def make_grid(inputs: Any, settings: Any, batch: Any, seq: Any, size: Any) -> Gr
         batches=_axis(batch, lambda each: parse_lengths(str(each), "--batch")),
         seqs=_axis(seq, lambda each: parse_lengths(str(each), "--seq")),
         sizes=_axis(size, _sizes),
+        steps=_axis(steps, lambda each: parse_lengths(str(each), "--steps")),
         may_be_one_call=may_be_one_call,
     )
 
@@ -120,7 +129,7 @@ def check_rows(rows: int) -> None:
     if rows > MAX_ROWS:
         raise InputError(
             f"This comparison has more than {MAX_ROWS:,} rows, which is the limit. Each model gets a row for every "
-            "combination of --input, --batch, --seq, --size and --set. Give fewer values."
+            "combination of --input, --batch, --seq, --size, --steps and --set. Give fewer values."
         )
 
 

@@ -21,8 +21,9 @@ from flopwatch.render.terminal import text_of
 
 FORMATS = (".json", ".csv", ".md", ".txt", ".html", ".tex")
 
-_AXES = {"input": "Input", "batch": "Batch", "seq": "Length", "size": "Size"}
+_AXES = {"input": "Input", "batch": "Batch", "seq": "Length", "size": "Size", "steps": "Steps"}
 _NAMED_ROWS = 4
+_NO_PEAK = "The peak memory is not known. An ONNX file has none, and a saved report only if it was made with --memory."
 
 
 class Comparison:
@@ -31,10 +32,18 @@ class Comparison:
     _FORMAT, _KIND = "flopwatch-comparison", "a comparison"
 
     def __init__(
-        self, entries: Sequence[Entry], columns: Sequence[str] | None = None, title: str = "", on_hardware: bool = False
+        self,
+        entries: Sequence[Entry],
+        columns: Sequence[str] | None = None,
+        title: str = "",
+        on_hardware: bool = False,
+        with_memory: bool = False,
     ) -> None:
-        """`on_hardware` adds each row's verdict and least time to the usual columns."""
-        self._on_hardware = on_hardware
+        """`on_hardware` adds each row's verdict and least time to the usual columns.
+
+        `with_memory` keeps the peak among them even if no row has one.
+        """
+        self._on_hardware, self._with_memory = on_hardware, with_memory
         self.entries = tuple(entries)
         self.title = title
         self._is_chosen = columns is not None
@@ -55,10 +64,11 @@ class Comparison:
         first = ("params", "macs", "flops", "peak_bytes")
         figures = self.columns if self._is_chosen else dict.fromkeys((*first, *FIGURES))
         settings = [axis for axis in self._values if axis not in _AXES]
+        sizes = [axis for axis in _AXES if axis != "steps" or axis in self._values]
         rows = []
         for entry in self.entries:
             run, basis = entry.report and entry.report.run, entry.basis
-            row = {"model": entry.model} | {axis: entry.point.get(axis) for axis in (*settings, *_AXES)}
+            row = {"model": entry.model} | {axis: entry.point.get(axis) for axis in (*settings, *sizes)}
             row["input"] = entry.convention.get("input") or row["input"]
             row["batch"] = row["batch"] or (run.samples if run else None)
             row |= {key: entry.figure(key) for key in figures}
@@ -139,7 +149,8 @@ class Comparison:
             wanted.add("active_params")
         if self._on_hardware:
             wanted |= {"verdict", "least_seconds"}
-        return [key for key in FIGURES if key in wanted and self._has(key)]
+        asked = {"peak_bytes"} if self._with_memory else set()
+        return [key for key in FIGURES if key in asked or (key in wanted and self._has(key))]
 
     def _has(self, key: str) -> bool:
         return any(entry.figure(key) is not None for entry in self.entries)
@@ -176,7 +187,9 @@ class Comparison:
         for entry in self.entries:
             if shapes := entry.convention.get("input"):
                 inputs[tuple(entry.point.get(axis) for axis in _AXES)].add(shapes)
-        is_unexplained = any(len(each) > 1 for each in inputs.values()) or (len(inputs) > 1 and (None,) * 4 in inputs)
+        is_unexplained = any(len(each) > 1 for each in inputs.values()) or (
+            len(inputs) > 1 and (None,) * len(_AXES) in inputs
+        )
         return ["input"] * is_unexplained + [key for key in keys if len(self._conventions.get(key, ())) > 1]
 
     def _shows_models(self) -> bool:
@@ -220,6 +233,8 @@ class Comparison:
         notes = [*report.run.notes] if entry.notes is None else [*entry.notes]
         if "seq" in entry.point:  # The row says its context.
             notes = [note for note in notes if not note.startswith("Decode:")]
+        if "peak_bytes" in self.columns and entry.figure("peak_bytes") is None:
+            notes.append(_NO_PEAK)
         if "flops" in self.columns:
             notes += [f"Estimated: {fact.text}" for fact in summary.facts(report) if fact.label == "Estimated"]
         return [*notes, *(report.verdict_caveats if "verdict" in self.columns else ())]

@@ -27,7 +27,7 @@ from flopwatch.targets.hf.diffusion.inputs import vae_factor
 from flopwatch.targets.hf.diffusion.models import build_model, class_named, diffusers, with_settings
 from flopwatch.targets.hf.diffusion.repeats import Repeats
 from flopwatch.targets.hf.diffusion.tokenizer import PROMPT_TOKENS, Tokenizer
-from flopwatch.targets.notation import unknown_setting
+from flopwatch.targets.notation import PIPELINE_CALL, unknown_setting
 from flopwatch.targets.target import Inputs, Request, Target, shape_text
 
 CHECKED = (
@@ -202,7 +202,7 @@ def _inputs(model: Pipeline, settings: Mapping[str, Any], request: Request) -> I
     size, steps = request.size or usual, request.steps or getattr(takes.get("num_inference_steps"), "default", None)
     what = f" for {shape_text(size)} pixels" if size else ""
     what += f" in {units.plural(steps, 'step')}" if isinstance(steps, int) else ""
-    notes = [f"This is one call of {model.kind}{what}, with its own defaults for all that was not set."]
+    notes = [f"{PIPELINE_CALL} {model.kind}{what}, with its own defaults for all that was not set."]
     notes += [_PROMPT.format(_prompt_tokens(kwargs))] if model.tokenizers else []
     return Inputs(kwargs=kwargs, samples=samples, notes=tuple(notes), size=size)
 
