@@ -7,11 +7,17 @@ Without a file it takes the project's own figures, and exits with 1 if a target 
 
 import argparse
 import json
+import multiprocessing
+import os
 import sys
+from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.published_runs import rows as published
 from benchmarks.published_runs import scoring
+
+MOST_WORKERS, MODELS_FOR_A_WORKER = 4, 8
 
 
 def main(arguments=None):
@@ -23,12 +29,14 @@ def main(arguments=None):
         rows = published.read(options.file)
     except (OSError, ValueError) as error:
         parser.error(f"cannot read {options.file} as JSON Lines: {error}")
-    predictions = {}
+    by_model = defaultdict(list)
     for row in rows:
-        try:
-            predictions[row["id"]] = scoring.predict(row)
-        except Exception as error:  # One run that cannot be forecast does not lose the rest.
-            print(f"{row.get('id')} has no forecast: {error!r}", file=sys.stderr)
+        by_model[json.dumps(row.get("model"))].append(row)
+    workers = min(os.cpu_count() or 1, MOST_WORKERS, len(by_model) // MODELS_FOR_A_WORKER)
+    with ExitStack() as stack:
+        each_of = stack.enter_context(multiprocessing.get_context("spawn").Pool(workers)).imap if workers > 1 else map
+        found = dict(pair for pairs in each_of(scoring.predict_all, by_model.values()) for pair in pairs)
+    predictions = {row["id"]: found[row["id"]] for row in rows if row.get("id") in found}
     if options.predictions:
         fields = ("step_seconds", "allocated_gib", "reserved_gib")
         written = {name: {field: getattr(each, field) for field in fields} for name, each in predictions.items()}

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from flopwatch.hardware.cluster import cluster_of
-from flopwatch.hardware.lookup import find_rated, variants_of
+from flopwatch.hardware.lookup import find_rated, listed_node, variants_of
 from flopwatch.planning.forecasts.times import Times
 
 FIGURES = Path(__file__).with_name("figures.json")
@@ -78,6 +78,8 @@ def times_for(row, changed=None):
     if stated := re.search(r"([\d.]+) ?([GT])([bB])(?:/s|ps)( per node)?", network):
         rate = float(stated[1]) * {"G": 1e9, "T": 1e12}[stated[2]] / (8 if stated[3] == "b" else 1)
         rate /= per_node if stated[4] else 1
+    if listed_node(device.name)["gpus"] > 8:  # The links of a rack join its nodes.
+        per_node = None
     cluster = replace(cluster_of(rated_device(row["device"]), gpus, per_node, network=rate), device=device)
     watts = re.search(r"(\d+) W\b", notes)
     power = min(int(watts[1]) / RATED_WATTS.get(device.architecture, int(watts[1])), 1) if watts else 1

@@ -1,6 +1,7 @@
 """Predictions against what was measured: errors by family, and how well sweeps are ranked."""
 
 import statistics
+import sys
 from collections import defaultdict
 
 from benchmarks.published_runs import serving, training
@@ -15,6 +16,17 @@ def predict(row, changed=None):
     """It is given the configuration alone."""
     configuration = {name: row[name] for name in row.keys() - {"id", "measured", "family", "source", "sweep"}}
     return (training if row["kind"] == "train" else serving).predict(configuration, changed)
+
+
+def predict_all(rows):
+    """Pairs of an id and its prediction. A run that cannot be forecast does not lose the rest."""
+    found = []
+    for row in rows:
+        try:
+            found.append((row["id"], predict(row)))
+        except Exception as error:
+            print(f"{row.get('id')} has no forecast: {error!r}", file=sys.stderr)
+    return found
 
 
 def measured_seconds(row):

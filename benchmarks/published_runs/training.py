@@ -17,11 +17,13 @@ EAGER = Trainer(fused_kernels=False, fused_loss=False, attention_kernel="flash")
 
 # What each trainer does by default, where a row leaves a setting open. The first pattern that matches counts.
 TRAINERS = {
+    "AutoModel": Trainer(),
     "Transformer Engine|NeMo|Bridge|Core|Primus": FRAMEWORKS["megatron"],
     # Before Transformer Engine: fused norms, activations and softmax, and gradients reduced after backward.
     "Megatron": replace(FRAMEWORKS["megatron"], fused_loss=False, overlap_data=False, attention_kernel="flash"),
     "torchtitan": replace(EAGER, keeps_gathered_inputs=True),
-    "Composer": replace(EAGER, fused_loss=True, attention_kernel="triton"),
+    # Its runs name no version of FlashAttention. Their times at long lengths are those of the first.
+    "Composer": replace(EAGER, fused_loss=True, attention_kernel="flash1"),
     "nanotron": replace(EAGER, fused_kernels=True, balanced_stages=True),
     "DeepSpeed": replace(EAGER, reentrant=True),
     "": EAGER,
@@ -35,8 +37,10 @@ def trainer_of(row):
     precision, kernel = row.get("precision") or {}, row.get("attention_kernel") or ""
     if re.search(r"\bTE\b|Transformer Engine|Liger", fused, re.IGNORECASE):
         trainer = replace(trainer, fused_kernels=True, fused_loss=True)
-    if kernel and (kernel, trainer.attention_kernel) != ("flash", "triton"):  # That one is a FlashAttention too.
+    if kernel and (kernel, trainer.attention_kernel) != ("flash", "flash1"):  # That one is a FlashAttention too.
         is_cudnn = re.search("engine|cudnn|3", kernel, re.IGNORECASE)
+        # PyTorch's own flash kernel uses nothing of Blackwell, so there it prefers cuDNN's.
+        is_cudnn = is_cudnn or (kernel == "sdpa" and rated_device(row["device"]).architecture.startswith("sm10"))
         is_unfused = re.search("unfused|eager|math", kernel)
         trainer = replace(trainer, attention_kernel="unfused" if is_unfused else "cudnn" if is_cudnn else "flash")
     is_megatron = "Megatron" in framework
@@ -44,7 +48,7 @@ def trainer_of(row):
         trainer,
         compiled=bool(row.get("compile")),
         fused_loss=trainer.fused_loss or "fused cross" in fused or (bool(row.get("compile")) and "chunk" in fused),
-        fp8="8" in (precision.get("matmul") or ""),
+        fp8=bool(re.search("fp[48]", precision.get("matmul") or "")),
         overlap_data=trainer.overlap_data if overlap.get("dp") is None else overlap["dp"],
         overlap_tensor=bool(overlap.get("tp", "NeMo" in framework and "FSDP" not in framework)),
         context_exchange="all-to-all" if "all-to-all" in (row.get("notes") or "") and is_megatron else "ring",
@@ -96,13 +100,20 @@ def checkpointing_of(row):
     how, detail = row.get("checkpointing") or "none", row.get("checkpointing_detail") or ""
     if how != "selective":
         return {"checkpointing": how if how in ("none", "full") else "full"}
-    if "operator" not in detail and re.search("layer|block", detail) and "attention" not in detail:
-        fraction = re.search(r"(\d+) ?(?:/|of(?: the| every)?|in) ?(\d+)", detail)
-        decimal, percent = re.search(r"\b0\.\d+", detail), re.search(r"(\d+) ?%", detail)
-        share = int(fraction[1]) / int(fraction[2]) if fraction else float(decimal[0]) if decimal else 0.5
-        return {"checkpointing": "full", "checkpointed_share": min(int(percent[1]) / 100 if percent else share, 1.0)}
+    if not re.search("operator|attention", detail) and re.search("layer|block|fraction", detail):
+        return {"checkpointing": "full", "checkpointed_share": min(share_in(detail), 1.0)}
     is_of_attention = "operator" not in detail and re.search("Megatron|NeMo|core", f"{row.get('framework')} {detail}")
     return {"checkpointing": "attention" if is_of_attention else "selective"}
+
+
+def share_in(text):
+    """Of the layers. Half, if it names none."""
+    if fraction := re.search(r"(\d+) ?(?:/|of(?: the| every)?|in) ?(\d+)", text):
+        return int(fraction[1]) / int(fraction[2])
+    if number := re.search(r"(\d+) ?%|\b0\.\d+", text):
+        return int(number[1]) / 100 if number[1] else float(number[0])
+    parts = next((parts for word, parts in {"third": 3, "quarter": 4, "fourth": 4}.items() if word in text), 2)
+    return (2 if "two" in text else 3 if "three" in text else 1) / parts
 
 
 def layout_of(row, blocks):

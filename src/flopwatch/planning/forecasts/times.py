@@ -76,7 +76,7 @@ class Times:
         """`macs` are those that the mask leaves. `kernel` is as in `Trainer`."""
         rate = self.rate
         share = rate["cudnn_share" if kernel == "cudnn" else "flash_share"]
-        share *= keys / (keys + rate["attention_half_keys"]) * (rate["triton_share"] if kernel == "triton" else 1.0)
+        share *= keys / (keys + rate["attention_half_keys"]) * (rate["flash1_share"] if kernel == "flash1" else 1.0)
         share *= rate["narrow_head_share"] if head_width <= _NARROW_HEAD else 1.0
         return max(2 * macs / (self.peak(dtype) * share), moved / self.bandwidth) + rate["kernel_seconds"]
 
