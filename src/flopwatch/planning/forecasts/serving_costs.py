@@ -61,9 +61,6 @@ class Server:
         self.times, device = copy(times), times.cluster.device
         self.rate = self.times.rate = times.rate | {name: times.rate[f"serving_{name}"] for name in _OWN_RATES}
         self.times.bandwidth = device.bandwidth * self.rate["sustained_bandwidth_share"]
-        self._reducing = copy(self.times)
-        if engine.custom_all_reduce and times.nodes_of(Group(layout.tp)) == 1:
-            self._reducing.rate = self.rate | {"link_seconds": self.rate["serving_link_seconds"] * math.log2(layout.tp)}
         plain = peak_for(device, "float32") or times.peak(steps.dtype) / 16
         self._plain_rate = plain * (2 if device.architecture in _HALF_THE_LANES else 1)
         self._has_fp4 = any("fp4" in words.lower() for words in steps.decode.recipe) and peak_for(device, "fp4")
@@ -132,12 +129,15 @@ class Server:
             ways, read = layout.width // layout.ep, self._experts_read(tokens * layout.groups)
 
         def size(access: Access) -> float:
-            if access.bytes % work.batch == 0:
-                return access.bytes * scale / (ways if access.value.is_split else 1)
-            if (weight := access.value.weight) is None:
-                return access.bytes
-            stored = weight.bytes / access.value.bytes if weight.is_quantized else 1.0
-            return access.bytes * stored * read / self._ways(weight)
+            value, weight = access.value, access.value.weight
+            # The recorded step read only the experts that its own few tokens chose.
+            touched = value.bytes if weight and weight.is_expert and kernel.macs else access.bytes
+            if touched % work.batch == 0:
+                return touched * scale / (ways if value.is_split else 1)
+            if weight is None:
+                return touched
+            stored = weight.bytes / value.bytes if weight.is_quantized else 1.0
+            return touched * stored * read / self._ways(weight)
 
         written = sum(map(size, kernel.writes))
         moved = written + sum(map(size, kernel.reads))
@@ -168,18 +168,18 @@ class Server:
         found, unpacking = {"host": 1.0}, 0.0
         if weight := next((each for each in weights_of(kernel) if each.is_quantized), None):
             has_four_bits = weight.bytes < _FOUR_BITS * weight.numel
-            if has_four_bits and self._has_fp4 and engine.fused_dequantization:
+            if has_four_bits and self._has_fp4 and engine.dequantization != "separate":
                 dtype, share = "fp4", share * rate["fp8_matmul_share"] ** 2
             elif self._has_fp8:
                 dtype = "fp8"
-            else:
+            elif engine.dequantization != "overlapped":
                 unpacking = elements * rate["serving_unpack_flops"] / self._plain_rate
-                if not engine.fused_dequantization:
+                if engine.dequantization == "separate":
                     found["host"] += rate[f"serving_launches_for_{4 if has_four_bits else 8}_bits"]
                     found["other"] = (found["host"] - 1) * times.moving(given)
                     if has_four_bits and macs > 1.5 * elements:  # Past one row, the weight is written out in 16 bits.
                         unpacking += times.moving(4 * elements)
-            if not unpacking and not engine.fused_quantization:
+            if dtype in ("fp8", "fp4") and not engine.fused_quantization:
                 found = {"host": 2.0, "other": times.moving(1.5 * given)}
         return found | {"products": times.product(macs, moved, written / 2, dtype, share) + unpacking}
 
@@ -200,12 +200,21 @@ class Server:
         layout, steps, found = self.layout, self.steps, []
         for axis, kind, size in kernel.exchanges:
             if kind == "reduce":
-                ways = (self.times, self._reducing)
-                found.append(min(each.collective("all-reduce", size * scale, Group(layout.tp)) for each in ways))
+                found.append(self._all_reduce(size * scale))
             elif axis == "expert" and layout.groups > 1:
                 payload = size * scale / layout.tp * steps.chosen / steps.run
                 found.append(self.times.collective("all-to-all", payload, Group(layout.ep)))
         return found
+
+    def _all_reduce(self, payload: float) -> float:
+        """In an engine's own, each rank reads every other's whole tensor at once. It leaves large ones to NCCL."""
+        times, group = self.times, Group(self.layout.tp)
+        seconds = times.collective("all-reduce", payload, group)
+        if not seconds or not self.engine.custom_all_reduce or times.nodes_of(group) > 1:
+            return seconds
+        cluster, others = times.cluster, group.size - 1
+        link = cluster.link * self.rate["link_share"] * min(others / (cluster.peers or others), 1)
+        return min(seconds, self.rate["serving_reduce_seconds"] + others * payload / link)
 
 
 def _mean_length(seq: int, output_tokens: int, most: int) -> float:

@@ -54,8 +54,8 @@ class Engine:
     """Memory-bound work between two products is one kernel, and so are layers that share an input."""
     custom_all_reduce: bool = True
     """Inside a node, ranks add up their results with a kernel of lower latency than NCCL's."""
-    fused_dequantization: bool = True
-    """A product reads quantized weights as they are stored. bitsandbytes takes several kernels for one."""
+    dequantization: Literal["overlapped", "fused", "separate"] = "overlapped"
+    """Marlin's kernels widen weights while the next are read, a compiler's in turn, and bitsandbytes takes several."""
     fused_quantization: bool = False
     """The kernel before an fp8 or fp4 product writes its input in that dtype."""
     grouped_attention: bool = True
@@ -68,13 +68,13 @@ ENGINES = {
     "vllm": Engine(),
     "sglang": Engine(),
     "tensorrt-llm": Engine(fused_quantization=True),
-    "gpt-fast": Engine(continuous_batching=False),
+    "gpt-fast": Engine(continuous_batching=False, dequantization="fused"),
     "transformers": Engine(
         continuous_batching=False,
         cuda_graphs=False,
         fused_kernels=False,
         custom_all_reduce=False,
-        fused_dequantization=False,
+        dequantization="separate",
         paged_cache=False,
     ),
 }

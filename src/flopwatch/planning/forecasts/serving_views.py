@@ -22,7 +22,6 @@ _SETTINGS = {
     "cuda_graphs": ("CUDA graphs", "eager launches"),
     "fused_kernels": ("fused kernels", "no fused kernels"),
     "custom_all_reduce": ("its own all-reduce", "NCCL's all-reduce"),
-    "fused_dequantization": ("", "dequantization in kernels of its own"),
     "fused_quantization": ("fused quantization of inputs", ""),
     "grouped_attention": ("", "attention one query head at a time"),
     "paged_cache": ("a cache that is not copied", "a cache that each step copies"),
@@ -69,6 +68,7 @@ def _job(plan: ServingPlan) -> Section:
     engine = plan.engine
     usual = f"as {plan.framework} usually runs" if plan.framework else "a well-tuned one is assumed"
     words = [on if getattr(engine, name) else off for name, (on, off) in _SETTINGS.items()]
+    words += [f"{engine.dequantization} dequantization"] * (engine.dequantization != "overlapped")
     facts = [
         Fact("Model", f"{units.count(plan.params)} parameters"),
         Fact("A request", f"{units.plural(plan.seq, 'token')} in, {plan.output_tokens:,} out"),
