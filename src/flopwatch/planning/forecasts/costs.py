@@ -1,14 +1,14 @@
-"""What one unit costs on one rank, for one micro-batch: time, FLOPs, traffic and activations. Needs no torch."""
+"""What one unit costs on one rank, for one micro-batch: time, FLOPs and traffic. Needs no torch."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from flopwatch.planning.forecasts.layout import Trainer
-from flopwatch.planning.forecasts.rewriting import Fusion, Recompute, fused, lifetimes, recomputed
+from flopwatch.planning.forecasts.rewriting import Fusion, Recompute, fused, recomputed
 from flopwatch.planning.forecasts.times import Collective, Group, Times
-from flopwatch.planning.forecasts.work import Access, Kernel, Unit, Value, Work
+from flopwatch.planning.forecasts.work import Access, Kernel, Unit, Work
 
 
 class Division(NamedTuple):
@@ -44,16 +44,6 @@ def total(costs: Iterable[Cost]) -> Cost:
     return Cost(*map(sum, zip(*costs, strict=True)))
 
 
-class Activations(NamedTuple):
-    """In bytes."""
-
-    kept: float
-    """Until backward."""
-    forward: float
-    """The most that are alive at once, the kept ones among them."""
-    backward: float
-
-
 class Costs:
     """Answers are kept, since a search asks for each many times."""
 
@@ -65,8 +55,6 @@ class Costs:
         self._again: dict[tuple[Unit, Recompute], list[Kernel]] = {}
         self._kernels: dict[tuple[Unit, Division], dict[Kernel, Cost]] = {}
         self._passes: dict[tuple[Unit, Division, Recompute], tuple[Cost, Cost]] = {}
-        self._levels: dict[tuple[Unit, Recompute], list[list[_Level]]] = {}
-        self._activations: dict[tuple[Unit, Division, Recompute], Activations] = {}
 
     def passes(self, unit: Unit, division: Division, how: Recompute = "none") -> tuple[Cost, Cost]:
         """Forward, and backward with what it computes again."""
@@ -85,30 +73,14 @@ class Costs:
             self._passes[key] = (total(map(cost, own.forward)), total(map(cost, later)))
         return self._passes[key]
 
-    def activations(self, unit: Unit, division: Division, how: Recompute = "none") -> Activations:
-        key = (unit, division, how)
-        if key not in self._activations:
-            if (unit, how) not in self._levels:
-                kept, forward, backward = lifetimes(self._units[unit], self._recomputed(unit, how))
-                self._levels[unit, how] = [list(set(map(_level, each))) for each in ([kept], forward, backward)]
-            grown = division.micro_batch / self.work.batch / division.cp
-            apart = grown / division.tp if division.sequence_parallel else grown
-            gathered = grown if self.trainer.keeps_gathered_inputs else apart
-            factors = (1, 1 / division.tp, 1 / division.tp / division.ep, apart, gathered, grown / division.tp)
-            self._activations[key] = Activations._make(
-                max(sum(map(float.__mul__, level, factors)) for level in levels) for levels in self._levels[unit, how]
-            )
-        return self._activations[key]
+    def rewritten(self, unit: Unit, how: Recompute) -> tuple[Unit, list[Kernel]]:
+        """With the trainer's fused kernels, and those of them that run again."""
+        return self._units[unit], self._recomputed(unit, how)
 
     def stream_bytes(self, division: Division) -> float:
         """What one rank hands to the next stage."""
         stream = self.work.last.stream
         return 0.0 if stream is None else self._size(Access(stream, stream.bytes), division, is_whole=False)
-
-    def logits_bytes(self, division: Division) -> float:
-        """The largest result of a product after the blocks."""
-        results = [each for kernel in self.work.last.forward if kernel.kind == "product" for each in kernel.writes]
-        return max((self._size(each, division, is_whole=True) for each in results), default=0.0)
 
     def _recomputed(self, unit: Unit, how: Recompute) -> list[Kernel]:
         if (unit, how) not in self._again:
@@ -150,7 +122,7 @@ class Costs:
             device /= rate["ring_share"] if pieces > 1 else 1.0
             if division.cp > 1:
                 context, sent = self._across_context(kernel, division, device, is_backward)
-        waits = {"tensor": 0.0, "expert": 0.0}
+        waits = {"tensor": 0.0, "expert": 0.0, "covered": 0.0}
         for axis, kind, payload, group in self._collectives(kernel, division):
             seconds = times.collective(kind, payload, group)
             is_hidden = axis == "tensor" and trainer.overlap_tensor
@@ -166,7 +138,8 @@ class Costs:
         is_linear = is_block and "bmm" not in kernel.op and "lora_" not in kernel.module
         if (self.trainer.fp8 and is_linear) or (is_quantized and self.work.multiplies_in_fp8):
             dtype = "fp8"
-            extra = times.moving(times.rate["fp8_cast_traffic"] * sum(reads))
+            # A fused norm or activation writes fp8 as it goes.
+            extra = 0.0 if self.trainer.fused_kernels else times.moving(times.rate["fp8_cast_traffic"] * sum(reads))
         elif is_quantized:  # The weight is written out in 16 bits, and read again.
             extra = times.moving(max(reads) * max(2 * each.numel / each.bytes for each in weights) * 2)
         share = times.rate["grouped_share"] if kernel.is_expert else 1.0
@@ -188,25 +161,17 @@ class Costs:
     def _collectives(self, kernel: Kernel, division: Division) -> Iterable[tuple[str, Collective, float, Group]]:
         tp, is_apart = division.tp, division.sequence_parallel
         for axis, kind, size in kernel.exchanges:
-            payload = size // self.work.batch * division.micro_batch / division.cp
+            grows = size % self.work.batch == 0
+            payload = size // self.work.batch * division.micro_batch / division.cp if grows else size
             if axis == "expert":
                 if division.ep > 1:
-                    yield axis, "all-to-all", payload / (tp if is_apart else 1), Group(division.ep, tp)
+                    yield axis, "all-to-all", payload / (tp if is_apart and grows else 1), Group(division.ep, tp)
+            elif kind == "gather-again":  # While the input's gradient is computed.
+                if tp > 1 and is_apart and not self.trainer.keeps_gathered_inputs:
+                    yield "covered", "all-gather", payload, Group(tp)
+            elif tp > 1 and kind == "sum":
+                yield axis, "all-reduce", payload, Group(tp)
             elif tp > 1 and kind == "reduce":
                 yield axis, "reduce-scatter" if is_apart else "all-reduce", payload, Group(tp)
             elif tp > 1 and (is_apart or kind == "gather-output"):
                 yield axis, "all-gather", payload, Group(tp)
-
-
-_Level = tuple[float, ...]
-
-
-def _level(values: Sequence[Value]) -> _Level:
-    """Their bytes, apart for each way in which a layout scales them."""
-    sums = [0.0] * 6
-    for value in values:
-        if value.grows:
-            sums[5 if value.is_split else 4 if value.is_gathered else 3] += value.bytes
-        else:
-            sums[value.is_split + (value.is_split and value.is_expert)] += value.bytes
-    return tuple(sums)
