@@ -63,6 +63,7 @@ _HELP = {
     "dequantization": "how a product widens quantized weights",
     "fused_quantization": "the kernel before an fp8 product casts its input",
     "grouped_attention": "query heads that share keys are multiplied together",
+    "grouped_experts": "tokens are sorted by expert, for grouped products",
     "paged_cache": "a step adds to the cache in place",
 }
 _PASSED_ON = (

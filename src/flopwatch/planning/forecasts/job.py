@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from flopwatch.hardware.precisions import Precision
 from flopwatch.hardware.room import room_on
+from flopwatch.planning.forecasts.activations import Footprints
 from flopwatch.planning.forecasts.costs import Costs, Division
 from flopwatch.planning.forecasts.layout import Layout, Trainer, stages_of
 from flopwatch.planning.forecasts.rewriting import Recompute
@@ -31,8 +32,24 @@ class Held(NamedTuple):
     """In elements."""
     frozen: tuple[float, float]
     """In bytes."""
+    castable: tuple[float, float]
+    """Those bytes of the frozen ones that are not quantized."""
     largest: float
     """The elements of the largest trained one."""
+    copied: int
+    """The trained elements that every tensor-parallel rank has."""
+    partial: int
+    """Those of them that see only a rank's part of a split tensor, as a norm of each head does."""
+
+
+class Place(NamedTuple):
+    """A block in its stage."""
+
+    block: Unit
+    previous: Unit | None
+    following: Unit | None
+    counts: tuple[tuple[Unit, int, int], ...]
+    """How many of each kind of block come before it, and after it."""
 
 
 class Stage(NamedTuple):
@@ -41,8 +58,25 @@ class Stage(NamedTuple):
     indices: list[int]
     blocks: Counter[Unit]
     ends: tuple[Unit, ...]
-    outer_blocks: tuple[Unit, ...]
-    """Its first and its last."""
+    places: tuple[Place, ...]
+    """Where memory may peak, in order."""
+
+
+def _places(blocks: Sequence[Unit]) -> tuple[Place, ...]:
+    """Memory changes evenly along like blocks, so it peaks at their ends. The outermost ones lack a neighbour."""
+    kinds, last = dict.fromkeys(blocks), len(blocks) - 1
+    ends = {at for unit in kinds for at in (blocks.index(unit), last - blocks[::-1].index(unit))}
+    padded = [None, *blocks, None]
+    return tuple(
+        Place(
+            blocks[at],
+            padded[at],
+            padded[at + 2],
+            tuple((unit, blocks[:at].count(unit), blocks[at + 1 :].count(unit)) for unit in kinds),
+        )
+        for at in sorted(ends | {1, last - 1})
+        if 0 <= at <= last
+    )
 
 
 class Model:
@@ -51,6 +85,7 @@ class Model:
     def __init__(self, work: Work, trainer: Trainer, precision: Precision, update: Update, times: Times) -> None:
         self.work, self.trainer, self.precision, self.update, self.times = work, trainer, precision, update, times
         self.costs = Costs(work, trainer, times)
+        self.footprints = Footprints(self.costs)
         self.room = room_on(times.cluster.device)
         self._stages: dict[tuple[int, int], list[Stage]] = {}
         self._held: dict[tuple[object, int, int], Held] = {}
@@ -61,8 +96,11 @@ class Model:
             alike: dict[object, Stage] = {}
             for index, blocks in enumerate(stages_of(work, *key, self.trainer.balanced_stages)):
                 ends = (work.first,) * (index == 0) + (work.last,) * (index == layout.pp - 1)
-                stage = Stage([], Counter(blocks), ends, (*blocks[:1], *blocks[-1:]))
-                alike.setdefault((*stage.blocks.items(), ends, stage.outer_blocks), stage).indices.append(index)
+                counts = Counter(blocks)
+                kind = (*counts.items(), ends, *blocks[:1], *blocks[-1:])
+                if kind not in alike:
+                    alike[kind] = Stage([], counts, ends, _places(blocks))
+                alike[kind].indices.append(index)
             self._stages[key] = list(alike.values())
         return self._stages[key]
 
@@ -80,7 +118,16 @@ class Model:
 
             trained = {each: each.numel * part(each) for each in weights if each.is_trained}
             frozen = {each: each.bytes * part(each) for each in weights if not each.is_trained}
-            self._held[units, tp, ep] = Held(pair(trained), pair(frozen), max(trained.values(), default=0))
+            copied = {each for each in trained if not each.is_split}
+            reads = (each for unit in units for kernel in unit.forward if kernel.is_split for each in kernel.reads)
+            self._held[units, tp, ep] = Held(
+                trained=pair(trained),
+                frozen=pair(frozen),
+                castable=pair({each: size for each, size in frozen.items() if not each.is_quantized}),
+                largest=max(trained.values(), default=0),
+                copied=sum(each.numel for each in copied),
+                partial=sum(each.numel for each in copied & {access.value.weight for access in reads} if each),
+            )
         return self._held[units, tp, ep]
 
 
@@ -89,7 +136,8 @@ class Job:
 
     def __init__(self, model: Model, layout: Layout, global_batch: int) -> None:
         self._model, self.layout, self.work, self.update = model, layout, model.work, model.update
-        self.costs, self.times, self.trainer = model.costs, model.times, model.trainer
+        self.costs, self.footprints = model.costs, model.footprints
+        self.times, self.trainer = model.times, model.trainer
         self.micro_batches = global_batch // (layout.dp * layout.micro_batch)
         self.division = Division(layout.micro_batch, layout.tp, layout.cp, layout.ep, layout.sequence_parallel)
         self.shards = layout.dp * layout.cp // layout.replicas
@@ -104,6 +152,8 @@ class Job:
         self.weight_bytes = TensorSpec((), computed if self.is_fsdp else precision.weights).itemsize
         self.gradient_bytes = 4 if precision.has_master else TensorSpec((), precision.weights).itemsize
         self.master_bytes = 4 * (precision.has_master and not self.is_fsdp)
+        self.frozen_excess = TensorSpec((), precision.weights).itemsize / self.weight_bytes - 1
+        """By how much a frozen weight's shard is wider than its gathered copy."""
         self.reduced_bytes = 2 if self.trainer.half_reduction else self.gradient_bytes
 
     def held(self, *units: Unit) -> Held:
@@ -131,3 +181,18 @@ class Job:
 
     def shard(self, pair: tuple[float, float]) -> float:
         return pair[0] / self.groups[0].size + pair[1] / self.groups[1].size
+
+    def shared_gradient_bytes(self, stage: Stage) -> float:
+        """What a step all-reduces for weights that other tensor-parallel ranks, or another stage, also hold."""
+        layout, size = self.layout, 0.0
+        if layout.tp > 1:
+            parts = self.parts(stage)
+            size = sum((held.copied if layout.sequence_parallel else held.partial) * count for held, count in parts)
+            # Transformers and FSDP add them up as they appear, and Megatron does so once.
+            is_each_time = self.trainer.plan_as_written or (layout.gathers_weights and layout.pp == 1)
+            size *= self.micro_batches * self.weight_bytes if is_each_time else self.gradient_bytes
+        if layout.pp > 1 and stage.ends:
+            first, last = self.work.first, self.work.last
+            tied = sum(self.held(first).trained) + sum(self.held(last).trained) - sum(self.held(first, last).trained)
+            size += tied * self.gradient_bytes / (self.shards if layout.gathers_weights else 1)
+        return size

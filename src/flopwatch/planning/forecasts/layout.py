@@ -50,9 +50,10 @@ class Layout:
         return ways, get_args(Sharding).index(self.sharding), self.checkpointing != "none", self.vpp, self.micro_batch
 
     def __str__(self) -> str:
-        words = [f"{self.sharding} {self.dp}" if self.dp * self.cp > 1 else ""]
-        words[0] += f" in {self.replicas} groups" if self.replicas > 1 else ""
-        words += [f"{name} {size}" for name in ("tp", "pp", "vpp", "cp", "ep") if (size := getattr(self, name)) > 1]
+        words = [self.sharding if self.dp * self.cp > 1 else ""]
+        words[0] += f" with {self.replicas} replicas" if self.replicas > 1 else ""
+        axes = ("dp", "tp", "pp", "vpp", "cp", "ep")
+        words += [f"{name} {size}" for name in axes if (size := getattr(self, name)) > 1]
         words += [f"micro-batch {self.micro_batch}"]
         share = f" of {self.checkpointed_share:.0%} of the blocks" if self.checkpointed_share < 1 else ""
         words += [f"{self.checkpointing} checkpointing{share}"] * (self.checkpointing != "none")
@@ -84,6 +85,10 @@ class Trainer:
     """Under sequence parallelism a split layer saves its gathered input, and does not gather it again in backward."""
     plan_as_written: bool = False
     """Tensor parallelism as Transformers applies it: an all-reduce for each layer's input, and gathered logits."""
+    copies_gradients: bool = False
+    """DDP reduces copies of the gradients in buckets of its own, as it does without `gradient_as_bucket_view`."""
+    keeps_pipeline_buffers: bool = False
+    """A stage has buffers for what it receives in every micro-batch of a step, as in torch.distributed.pipelining."""
     half_reduction: bool = False
     """Gradients are reduced in 16 bits, though they are kept in 32."""
     offload_activations: bool = False
@@ -95,8 +100,21 @@ class Trainer:
 
 FRAMEWORKS = {
     "megatron": Trainer(reentrant=True),
-    "torchtitan": Trainer(compiled=True, fused_kernels=False, attention_kernel="flash", keeps_gathered_inputs=True),
-    "transformers": Trainer(fused_kernels=False, fused_loss=False, attention_kernel="flash", plan_as_written=True),
+    "torchtitan": Trainer(
+        compiled=True,
+        fused_kernels=False,
+        attention_kernel="flash",
+        keeps_gathered_inputs=True,
+        keeps_pipeline_buffers=True,
+    ),
+    "transformers": Trainer(
+        fused_kernels=False,
+        fused_loss=False,
+        attention_kernel="flash",
+        plan_as_written=True,
+        copies_gradients=True,
+        keeps_pipeline_buffers=True,
+    ),
 }
 
 
@@ -195,14 +213,17 @@ def fault_of(layout: Layout, work: Work, trainer: Trainer, global_batch: int) ->
         return f"An update inside backward allows one micro-batch in a step, and this layout has {micro_batches:,}."
     split = cp * (layout.tp if layout.sequence_parallel else 1)
     heads = (work.heads or layout.tp) // layout.tp if trainer.context_exchange == "all-to-all" else cp
+    if layout.vpp > 1 and micro_batches % layout.pp:
+        return (
+            f"--vpp {layout.vpp} sends micro-batches in rounds of one for each stage, and {layout.pp:,} does not "
+            f"divide the {micro_batches:,} micro-batches of a step."
+        )
     return (
         undivided(layout.replicas, "--replicas", dp, "the {} data-parallel ranks")
         or undivided(layout.ep, "--ep", shards, "the {} ranks that share out the batch")
         or undivided(cp, "--cp", work.tokens or cp, "the {} tokens of a sample")
         or undivided(split, "Sequence parallelism over", work.tokens or split, "the {} tokens of a sample")
         or undivided(cp, "--cp", heads, "the {} attention heads of a rank")
-        or (layout.vpp > 1 and undivided(layout.pp, "Interleaving --pp", micro_batches, "the {} micro-batches"))
-        or ""
     )
 
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -82,8 +84,10 @@ def record(name: str, is_fused: bool = True, as_planned: bool = False, run: Run 
         key_heads=getattr(config, "num_key_value_heads", None) or tapes[0].heads[1],
         experts=_experts_in(blocks),
         multiplies_in_fp8=any("fp8" in words.lower() for words in stored.recipe),
+        given=tuple(tapes[0].given),
+        freed=tuple(tapes[0].freed),
         recipe=stored.recipe,
-        notes=_notes(report, stored),
+        notes=(*_notes(report, stored), *tapes[0].notes),
     )
     _check_growth(work)
     return replace(work, cannot_split=split(work, _plan_of(model), as_planned))
@@ -205,10 +209,17 @@ class _Tape(Observer):
         self._values: dict[int, Value] = {}
         self._events: list[_Event] = []
         self._weights: list[Weight] = []
+        self._watches: dict[Value, weakref.ref[Any]] = {}
+        self._freed_after: dict[int, list[Value]] = {}
+        """By the `id` of an event."""
+        self.given: list[Value] = []
+        self.freed: list[tuple[Value, Kernel]] = []
+        self.notes: list[str] = []
         self.heads: tuple[int | None, int | None] = (None, None)
 
     def start(self, session: Session, undo: ExitStack) -> None:
         self._tally = session.tally
+        undo.callback(self._watches.clear)
         for name, tensor in self._model.named_parameters():
             path = paths.parent_of(name)
             weight = Weight(path, tuple(tensor.shape), tensor.numel(), tensor.nbytes, tensor.requires_grad)
@@ -236,8 +247,16 @@ class _Tape(Observer):
             value = self._values.get(key)
             if value is None or value.bytes != size or not (given is None or key in given or key in found):
                 value = self._values[key] = Value(size, size % self._batch == 0)
+                if given is None:
+                    self.given.append(value)
+                else:
+                    self._watches[value] = weakref.ref(storage, partial(self._free, value))
             found[key] = Access(value, min(size, tensor.nbytes + (found[key].bytes if key in found else 0)))
         return found
+
+    def _free(self, value: Value, _: object) -> None:
+        if self._events:
+            self._freed_after.setdefault(id(self._events[-1]), []).append(value)
 
     def units(self, windows: Mapping[str, int], stored: Mapping[str, int]) -> tuple[Unit, tuple[Unit, ...], Unit]:
         self._store(stored)
@@ -248,6 +267,7 @@ class _Tape(Observer):
         for weight in idle:
             weight.is_trained = False
         read[_FIRST] += [each for each in self._weights if each in idle]
+        self._give_one_owner(read)
         alike: dict[object, Unit] = {}
         units = []
         for path, own in events.items():
@@ -256,10 +276,27 @@ class _Tape(Observer):
             if key not in alike:
                 unit = alike[key] = Unit(path, weights=read[path], stream=streams.get(path))
                 for event in own:
+                    kernels = unit.forward if event.phase == "forward" else unit.backward
                     if kernel := self._kernel(event, windows.get(event.module)):
-                        (unit.forward if event.phase == "forward" else unit.backward).append(kernel)
+                        kernels.append(kernel)
+                    self.freed += [
+                        (value, last) for value in self._freed_after.get(id(event), ()) for last in kernels[-1:]
+                    ]
             units.append(alike[key])
         return units[0], tuple(units[1:-1]), units[-1]
+
+    def _give_one_owner(self, read: dict[str, list[Weight]]) -> None:
+        """A block leaves a shared weight to the ends, or to the first block that reads it."""
+        owned, shared = {*read[_FIRST], *read[_LAST]}, []
+        for path in [path for path in read if path not in (_FIRST, _LAST)]:
+            shared += [each for each in read[path] if each in owned]
+            read[path] = [each for each in read[path] if each not in owned]
+            owned.update(read[path])
+        if shared:
+            self.notes.append(
+                f"Several parts of the model share the weights of {shared[0].module or 'its root'}. They count once, "
+                "though each stage of a pipeline that uses them would hold a copy."
+            )
 
     def _store(self, stored: Mapping[str, int]) -> None:
         for path, members in itertools.groupby(self._weights, lambda weight: weight.module):

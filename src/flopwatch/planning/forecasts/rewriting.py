@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from flopwatch.planning.forecasts.work import Access, Kernel, Unit, Value
 from flopwatch.report import paths
@@ -129,49 +129,3 @@ def _has_weight(kernel: Kernel) -> bool:
 
 def _writes(kernel: Kernel, values: set[Value]) -> bool:
     return any(each.value in values for each in kernel.writes)
-
-
-class Lifetimes(NamedTuple):
-    """Of a unit's tensors, without its weights and their gradients."""
-
-    kept: list[Value]
-    """From the end of forward to the start of backward."""
-    forward: list[list[Value]]
-    """Those that are alive at each kernel."""
-    backward: list[list[Value]]
-
-
-def lifetimes(unit: Unit, again: Sequence[Kernel]) -> Lifetimes:
-    """A tensor lives from the kernel that writes it to the last that reads it."""
-    own = dict.fromkeys(value for kernel in unit.forward for value, _ in kernel.writes)
-    later = [*again, *unit.backward]
-    rewritten: set[Value] = set()
-    needed: dict[Value, None] = {}
-    for kernel in later:
-        needed |= {value: None for value, _ in kernel.reads if value not in rewritten}
-        rewritten.update(value for value, _ in kernel.writes)
-    kept = [value for value in own if value in needed or value.is_shared]
-    streams = [unit.stream] if unit.stream is not None else []
-    kept += [value for value in streams if value in needed]
-    incoming = [value for value in needed if value.grows and value not in own and value not in streams]
-    incoming = [value for value in incoming if value.leaves and not _is_read_by(unit.forward, value)]
-    return Lifetimes(kept, _alive(unit.forward, streams, set(kept), False), _alive(later, kept + incoming, set(), True))
-
-
-def _is_read_by(kernels: Iterable[Kernel], value: Value) -> bool:
-    return any(each.value is value for kernel in kernels for each in kernel.reads)
-
-
-def _alive(kernels: Sequence[Kernel], before: list[Value], stays: set[Value], is_backward: bool) -> list[list[Value]]:
-    last = {value: index for index, kernel in enumerate(kernels) for value, _ in (*kernel.reads, *kernel.writes)}
-    alive, levels = dict.fromkeys(before), [before]
-    for index, kernel in enumerate(kernels):
-        for value, _ in kernel.writes:
-            if value.grows or not is_backward or value.weight is not None:
-                alive[value] = None
-        levels.append(list(alive))
-        for value, _ in (*kernel.reads, *kernel.writes):
-            is_result = value.leaves and value not in before
-            if last[value] == index and value not in stays and not is_result:
-                alive.pop(value, None)
-    return levels

@@ -14,6 +14,8 @@ from flopwatch.planning.forecasts.work import Access, Exchange, Kernel, Style, U
 from flopwatch.report import paths
 
 _LOOKUPS = ("aten::embedding", "aten::embedding_dense_backward")
+_FLOAT, _COUNT = 4, 8
+"""Their bytes."""
 
 
 def split(work: Work, plan: Mapping[str, str], as_planned: bool) -> str:
@@ -33,7 +35,9 @@ def split(work: Work, plan: Mapping[str, str], as_planned: bool) -> str:
         splitter.run()
         if is_block and any(each.value.is_split and each.value.leaves for each in _written(unit.forward)):
             return f"its plan does not cover {unit.path}, whose layers form no pairs of a wide and a narrow one"
-        _exchange_experts(unit)
+        _exchange_experts(unit, work.experts)
+    if not as_planned:
+        _exchange_loss(work)
     has_split = any(weight.is_split for unit in work.blocks for weight in unit.weights)
     return "" if has_split else "it has no repeated blocks with linear layers"
 
@@ -98,8 +102,12 @@ class _Splitter:
         reads_split = any(each.value.is_split and each.value.grows for each in kernel.reads)
         style = self._style_of(kernel, is_forward, reads_split)
         kernel.is_split = reads_split or bool(style)
+        # Such as the sum of a tied weight's two gradients.
+        is_of_split_weight = not is_forward and all(
+            each.value.is_split and not each.value.grows for each in kernel.reads
+        )
         for access in kernel.writes:
-            access.value.is_split |= kernel.is_split
+            access.value.is_split |= kernel.is_split or (is_of_split_weight and bool(kernel.reads))
         if not style:
             return
         result, given = _largest_growing(kernel.writes), _largest_growing(kernel.reads)
@@ -107,6 +115,9 @@ class _Splitter:
         if result is None:  # The weight's gradient.
             if kernel.op in _LOOKUPS and given is not None:
                 kernel.exchanges = (Exchange("tensor", "gather", given.bytes),)
+            elif style == "columns" and not kernel.is_expert and self._leads(kernel, False, style, None):
+                inputs = [each for each in kernel.reads if each.value.is_gathered and not each.value.is_split]
+                kernel.exchanges = tuple(Exchange("tensor", "gather-again", each.bytes) for each in inputs[:1])
             return
         is_leader = self._leads(kernel, is_forward, style, given)
         if (style == "columns") == is_forward:  # From a whole tensor to a split one.
@@ -163,10 +174,19 @@ class _Splitter:
         is_router = not weight.is_expert and self._work.experts in weight.shape
         if kernel.op in _LOOKUPS or kernel.op.startswith("aten::conv") or is_router:
             return ""
-        return "rows" if reads_split else "columns" if self._is_derived or weight.is_expert else ""
+        is_split = self._is_derived or (weight.is_expert and (not self._as_planned or bool(named)))
+        return "rows" if reads_split else "columns" if is_split else ""
 
 
-def _exchange_experts(unit: Unit) -> None:
+def _exchange_loss(work: Work) -> None:
+    """A cross-entropy of split logits adds up three floats for each token: a maximum, a sum, and the label's logit."""
+    head = next((each for each in work.last.forward if each.kind == "product" and each.is_split), None)
+    has_loss = any("log_softmax" in each.op and each.is_split for each in work.last.forward)
+    if head is not None and has_loss and work.tokens and work.last.backward:
+        head.exchanges += (Exchange("tensor", "sum", _FLOAT * work.tokens * work.batch),) * 3
+
+
+def _exchange_experts(unit: Unit, experts: int) -> None:
     """Tokens go to their experts before the first product, and come back after the last. So do their gradients."""
     for kernels in (unit.forward, unit.backward):
         products = [each for each in kernels if each.is_expert and each.kind == "product"]
@@ -177,3 +197,5 @@ def _exchange_experts(unit: Unit) -> None:
         exchange = Exchange("expert", "all-to-all", sent.bytes * max(sum(map(str.isdigit, members)), 1))
         for kernel in (products[0], products[-1]):
             kernel.exchanges += (exchange,)
+        if kernels is unit.forward and unit.backward:  # Ranks first tell each other how many tokens each expert gets.
+            products[0].exchanges += (Exchange("expert", "all-to-all", _COUNT * experts),)

@@ -1,94 +1,212 @@
-"""What one stage holds at its peak in a training step. Needs no torch."""
+"""What one stage holds at its peak in a training step. Needs no torch.
+
+The peak is the highest of a few moments: in the head, in some of the blocks, in the first unit, and in the update.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterator
+from typing import NamedTuple
 
+from flopwatch.planning.forecasts.activations import Activations, Peak
 from flopwatch.planning.forecasts.job import Held, Job, Stage
+from flopwatch.planning.forecasts.work import Unit
+
+_Moment = tuple[float, float, float, float]
+"""The bytes of gradients, activations, logits and buffers. A plain tuple, since a search makes many."""
 
 
-def _in_flight(job: Job, index: int) -> float:
-    """How many micro-batches' activations a stage holds at most."""
-    pp, vpp = job.layout.pp, job.layout.vpp
-    chunks = pp - index if vpp == 1 else 2 * (pp - index - 1) + (vpp - 1) * pp + 1
-    return min(chunks, job.micro_batches * vpp) / vpp
-
-
-def memories_of(job: Job, stage: Stage) -> Iterable[dict[str, float]]:
+def memories_of(job: Job, stage: Stage) -> Iterator[dict[str, float]]:
     """The bytes by part at the peak of each of its stages, the earliest first."""
-    layout, trainer, work = job.layout, job.trainer, job.work
-    parts = job.parts(stage)
-    trained = sum(sum(held.trained) * members for held, members in parts)
-    shard = sum(job.shard(held.trained) * members for held, members in parts)
-    if layout.gathers_weights:
-        frozen = sum(job.shard(held.frozen) * members for held, members in parts)
-        weights = frozen + shard * (job.gradient_bytes if job.is_fsdp else job.weight_bytes)
-    else:
-        weights = trained * job.weight_bytes + sum(sum(held.frozen) * members for held, members in parts)
-    updated = trained if layout.sharding == "ddp" else shard
-    has_whole_gradients = layout.sharding in ("ddp", "zero1") or layout.pp > 1
-    gradients = (trained if has_whole_gradients else shard) * job.gradient_bytes
-    gradients *= not trainer.optimizer_in_backward
-    state = updated * (job.master_bytes + job.gradient_bytes * job.update.state)
-    # Gradients that nothing keeps between steps appear as backward goes.
-    are_kept = job.micro_batches > 1 or bool(job.master_bytes) or (not layout.gathers_weights and job.shards > 1)
-
-    activations = {unit: job.costs.activations(unit, job.division) for unit in stage.ends}
-    kept = sum(
-        job.costs.activations(unit, job.division, how).kept * members
-        for unit, how, members in job.members(stage)
-        if unit in stage.blocks and not trainer.offload_activations
-    )
-    before = activations[work.first].kept if work.first in activations else 0.0
-    after = activations[work.last].kept if work.last in activations else 0.0
-    outer = parts[-1][0]
-    is_gathered = layout.gathers_weights and (job.shards > 1 or job.weight_bytes != job.gradient_bytes)
-    regathers = is_gathered and layout.pp == 1
-    always = job.whole(outer) if regathers else 0.0
-    if is_gathered and not regathers:
-        always = sum(job.whole(held) * members for held, members in parts)
-    loose = regathers or are_kept or trainer.optimizer_in_backward
-    """Whether a weight's gradient is a temporary, until it is added or reduced."""
-
-    def moment(saved: float, done: float, logits: float, working: float, buffers: float) -> dict[str, float]:
-        return {
-            "parameters": weights,
-            "gradients": gradients * (1.0 if are_kept else done),
-            "optimizer_state": state,
-            "activations": saved + working,
+    step = _Step(job, stage)
+    total = job.micro_batches * job.layout.vpp
+    for index in stage.indices:
+        # Gradients that nothing keeps between steps appear in the first backward, which frees one chunk's activations.
+        most = _in_flight(job, index)
+        later = most if step.keeps_gradients else min(most, total - 1)
+        moments = [step.update]
+        if later:
+            moments.append(step.peak(later, has_gradients=True))
+        if later < most:
+            moments.append(step.peak(most, has_gradients=False))
+        gradients, activations, logits, buffers = max(moments, key=sum)
+        yield {
+            "parameters": step.weights,
+            "gradients": gradients,
+            "optimizer_state": step.state,
+            "activations": activations + step.given,
             "logits": logits,
-            "buffers": always + buffers,
+            "buffers": buffers + step.buffers,
         }
 
-    def gradient_of(held: Held) -> float:
-        return (sum(held.trained) if regathers else held.largest * loose) * job.weight_bytes
 
-    moments = []
-    head = job.held(work.last) if work.last in activations else None
-    head_gradient = gradient_of(head) if head and regathers else 0.0
-    head_share = sum(head.trained) / trained if head and trained and not regathers else 0.0
-    if head is not None:
-        last = activations[work.last]
-        ahead = job.whole(job.held(*stage.outer_blocks[-1:])) * regathers
-        moments.append(moment(before + kept, 0.0, max(last.forward, last.backward), 0.0, ahead))
-        logits = min(last.backward, job.costs.logits_bytes(job.division))
-        moments.append(moment(before + kept, head_share, logits, 0.0, ahead + gradient_of(head)))
-    for unit, is_first in zip(stage.outer_blocks, (True, False), strict=False):
-        own, held = job.costs.activations(unit, job.division, layout.checkpointing), job.held(unit)
-        # Its own weights and the next block's, and the gradients of the one before on their way.
-        buffers = (2 * job.whole(held) + sum(held.trained) * job.reduced_bytes) * regathers
-        buffers += gradient_of(held) + head_gradient
-        saved = before + (0.0 if is_first else max(kept - own.kept, 0.0))
-        done = 1.0 if is_first else head_share + sum(held.trained) / (trained or 1)
-        moments.append(moment(saved, done, 0.0, max(own.forward, own.backward), buffers))
-    if stage.ends:
-        working = activations[stage.ends[0]].backward if work.first in activations else 0.0
-        buffers = gradient_of(outer) + sum(outer.trained) * job.reduced_bytes * regathers
-        moments.append(moment(0.0, 1.0, 0.0, working, buffers))
-    peak = max(moments, key=lambda parts: sum(parts.values()))
-    temporaries = (outer.largest if trainer.optimizer_in_backward else updated) * job.gradient_bytes
-    update = moment(0.0, 1.0, 0.0, 0.0, temporaries * job.update.temporaries - always)
-    for index in stage.indices:
-        waiting = (_in_flight(job, index) - 1) * (before + kept + after * (layout.vpp == 1))
-        own_peak = peak | {"activations": peak["activations"] + waiting}
-        yield max(own_peak, update, key=lambda parts: sum(parts.values()))
+def _in_flight(job: Job, index: int) -> int:
+    """For how many micro-batches of one chunk a stage holds activations at most."""
+    pp, vpp = job.layout.pp, job.layout.vpp
+    chunks = pp - index if vpp == 1 else 2 * (pp - index - 1) + (vpp - 1) * pp + 1
+    return min(chunks, job.micro_batches * vpp)
+
+
+class _Sizes(NamedTuple):
+    """Of weights that are gathered and reduced together, in bytes."""
+
+    weights: float
+    updated: float
+    """The gradients of those that this rank updates."""
+    gradients: float
+    """As they last until the update."""
+    copy: float
+    """The gathered weights that kernels read."""
+    arriving: float
+    """The buffer that they are gathered into first."""
+    leaving: float
+    """The buffer that their gradients are reduced from."""
+
+
+_NONE = _Sizes(0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+
+
+def _sizes(job: Job, held: Held, is_gathered: bool) -> _Sizes:
+    layout, trained, shard = job.layout, sum(held.trained), job.shard(held.trained)
+    whole = trained * job.weight_bytes + sum(held.frozen)
+    updated = (trained if layout.sharding == "ddp" else shard) * job.gradient_bytes
+    has_whole_gradients = layout.sharding in ("ddp", "zero1") or layout.pp > 1
+    gradients = trained * job.gradient_bytes if has_whole_gradients else updated
+    gradients *= not job.trainer.optimizer_in_backward
+    if not is_gathered:
+        return _Sizes(whole, updated, gradients, 0.0, 0.0, 0.0)
+    weights = job.shard(held.frozen) + shard * job.weight_bytes
+    if job.is_fsdp:  # Its shards have the dtype that the weights were built in.
+        weights += shard * (job.gradient_bytes - job.weight_bytes) + job.shard(held.castable) * job.frozen_excess
+    return _Sizes(weights, updated, gradients, whole, job.whole(held), trained * job.reduced_bytes)
+
+
+class _Links(NamedTuple):
+    """What torch.distributed.pipelining holds of the tensors between stages, in bytes."""
+
+    buffers: float
+    """To receive into, in both directions."""
+    in_flight: float
+    """For each micro-batch before its backward: its outputs, less the inputs that are in those buffers."""
+    done: float
+    """For each one after it: the gradients of its inputs."""
+
+
+_NO_LINKS = _Links(0.0, 0.0, 0.0)
+
+
+def _links(job: Job, stage: Stage) -> _Links:
+    stream, work = job.costs.stream_bytes(job.division), job.work
+    inputs, outputs = (job.layout.vpp - (end in stage.ends) for end in (work.first, work.last))
+    reader = stage.places[0].block if stage.places else work.last
+    kept = job.footprints.of(reader, job.division, job.layout.checkpointing if stage.places else "none").kept_input
+    return _Links(job.micro_batches * (inputs + outputs) * stream, outputs * stream - inputs * kept, inputs * stream)
+
+
+class _Step:
+    """One micro-batch on one stage."""
+
+    def __init__(self, job: Job, stage: Stage) -> None:
+        layout, work = job.layout, job.work
+        self._job, self._stage = job, stage
+        self._is_gathered = layout.gathers_weights and (job.shards > 1 or job.weight_bytes != job.gradient_bytes)
+        # In a pipeline, weights stay gathered and gradients are reduced once.
+        self._regathers = self._is_gathered and layout.pp == 1
+        self._blocks = {unit: _sizes(job, job.held(unit), self._is_gathered) for unit in stage.blocks}
+        self._root = _sizes(job, job.held(*stage.ends), self._is_gathered)
+        totals = list(self._root)
+        for unit, count in stage.blocks.items():
+            totals = [total + count * size for total, size in zip(totals, self._blocks[unit], strict=True)]
+        self.weights, self._updated, self._gradients, copies = totals[:4]
+        self._gathered = self._root.copy if self._regathers else copies
+        self.state = self._updated * (job.master_bytes / job.gradient_bytes + job.update.state)
+
+        ends = {unit: job.footprints.of(unit, job.division, "none", layout.pp > 1) for unit in stage.ends}
+        self._first, self._last = ends.get(work.first), ends.get(work.last)
+        self._kept = dict.fromkeys(stage.blocks, 0.0)
+        for unit, how, members in job.members(stage):
+            if unit in self._kept and not job.trainer.offload_activations:
+                self._kept[unit] += job.footprints.of(unit, job.division, how).kept * members / stage.blocks[unit]
+        self._before = self._first.kept if self._first else 0.0
+        self._saved = self._before + sum(self._kept[unit] * count for unit, count in stage.blocks.items())
+        self.given = job.footprints.given(job.division) if self._first else 0.0
+
+        is_replicated = not layout.gathers_weights and job.shards > 1
+        has_buckets = is_replicated and layout.sharding == "ddp" and job.trainer.copies_gradients
+        self.keeps_gradients = bool(job.master_bytes) or (is_replicated and not has_buckets)
+        self._links = _links(job, stage) if layout.pp > 1 and job.trainer.keeps_pipeline_buffers else _NO_LINKS
+        self.buffers = self._gradients * has_buckets + self._links.buffers
+        """Those that are always there."""
+        self.update = self._in_update()
+        self._peaks: dict[bool, _Moment] = {}
+
+    def peak(self, chunks: int, has_gradients: bool) -> _Moment:
+        """With so many in flight. `has_gradients`: an earlier backward has left them, or the trainer keeps them."""
+        if has_gradients not in self._peaks:
+            self._peaks[has_gradients] = max(self._moments(has_gradients), key=sum)
+        gradients, activations, logits, buffers = self._peaks[has_gradients]
+        vpp = self._job.layout.vpp
+        each, waiting = self._saved + (self._last.kept if self._last and vpp == 1 else 0.0), chunks / vpp
+        buffers += waiting * self._links.in_flight + (self._job.micro_batches - waiting) * self._links.done
+        return gradients, activations + (waiting - 1) * each, logits, buffers
+
+    def _moments(self, has_gradients: bool) -> Iterator[_Moment]:
+        # FSDP takes a block's gradients when it has them all.
+        collects = self._is_gathered or not (has_gradients or self._job.trainer.optimizer_in_backward)
+        gradients = self._gradients * has_gradients
+        if self._last:
+            yield from self._in_head(self._last, gradients, collects)
+            gradients += self._last.collected if collects else self._last.carried
+        yield from self._in_blocks(gradients, collects, not has_gradients)
+        gradients += (self._gradients - self._root.gradients) * (not has_gradients)
+        if self._first:
+            yield from self._in_first(self._first, gradients, collects, has_gradients)
+
+    def _on_the_way(self, block: Unit | None) -> _Sizes:
+        return self._blocks[block] if block is not None and self._regathers else _NONE
+
+    def _in_head(self, last: Activations, gradients: float, collects: bool) -> Iterator[_Moment]:
+        places = self._stage.places
+        buffers = self._gathered + self._on_the_way(places[-1].block if places else None).arriving
+        yield gradients, self._saved, last.forward, buffers
+        peak = _peak(last, collects)
+        yield gradients + peak.gradients, self._saved, peak.activations, buffers
+
+    def _in_blocks(self, gradients: float, collects: bool, is_first_backward: bool) -> Iterator[_Moment]:
+        job = self._job
+        for block, previous, following, counts in self._stage.places:
+            own = job.footprints.of(block, job.division, job.layout.checkpointing)
+            saved, done = self._before, gradients
+            for unit, before, after in counts:
+                saved += self._kept[unit] * before
+                done += self._blocks[unit].gradients * after * is_first_backward
+            sizes, peak = self._on_the_way(block), _peak(own, collects)
+            # The next block's weights arrive, while the gradients of the one before leave.
+            passing = self._on_the_way(previous).arriving + self._on_the_way(following).leaving
+            yield done + peak.gradients, saved + peak.activations, 0.0, self._gathered + sizes.copy + passing
+            if following is None:
+                held = self._gradients * (not is_first_backward)
+                yield held, saved + own.forward, 0.0, self._gathered + sizes.copy + sizes.arriving
+
+    def _in_first(self, first: Activations, gradients: float, collects: bool, has_gradients: bool) -> Iterator[_Moment]:
+        places, root, peak = self._stage.places, self._root, _peak(first, collects)
+        block = self._on_the_way(places[0].block if places else None)
+        yield gradients + peak.gradients, peak.activations, 0.0, self._gathered + block.leaving
+        if self._regathers:
+            held = self._gradients * has_gradients
+            yield held, first.kept, 0.0, root.copy + root.arriving + block.arriving
+            # The root's own gradients are copied into their buffer, and then reduced.
+            whole = sum(self._job.held(*self._stage.ends).trained) * self._job.weight_bytes
+            yield max(held, self._gradients - root.gradients) + max(whole, root.gradients), 0.0, 0.0, root.leaving
+
+    def _in_update(self) -> _Moment:
+        job, gradients, updated = self._job, self._gradients, self._updated
+        if job.trainer.optimizer_in_backward:
+            gradients = updated = max(held.largest for held, _ in job.parts(self._stage)) * job.gradient_bytes
+        elif self._is_gathered:
+            gradients = updated
+        return gradients, 0.0, 0.0, updated * job.update.temporaries + job.micro_batches * self._links.done
+
+
+def _peak(activations: Activations, collects: bool) -> Peak:
+    return activations.collecting if collects else activations.adding

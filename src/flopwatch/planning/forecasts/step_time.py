@@ -130,5 +130,5 @@ def spent_by(job: Job, stage: Stage) -> Spent:
         once=once,
         optimizer=moved / times.bandwidth + rate["step_seconds"],
         macs=count * macs,
-        sent=count * sent + once_sent,
+        sent=count * sent + once_sent + job.shared_gradient_bytes(stage),
     )

@@ -37,6 +37,8 @@ _SETTINGS = {
     "reentrant": ("reentrant checkpoints", ""),
     "keeps_gathered_inputs": ("gathered inputs kept for backward", ""),
     "plan_as_written": ("the model's tensor-parallel plan as written", ""),
+    "copies_gradients": ("gradients copied into DDP's buckets", ""),
+    "keeps_pipeline_buffers": ("pipeline buffers for every micro-batch", ""),
     "half_reduction": ("gradients reduced in 16 bits", ""),
     "offload_activations": ("activations offloaded", ""),
     "optimizer_in_backward": ("the optimizer inside backward", ""),
@@ -75,7 +77,7 @@ def plan_sections(plan: Plan, top: int) -> list[Section]:
         *([_ranking(plan, shown)] if len(plan) > 1 else []),
         _details("The fastest" if len(plan) > 1 else "The layout", best),
         *_launches(plan),
-        caveats(best.errors, warnings, setup.notes),
+        caveats(best.errors, warnings, [*_other_errors(shown), *setup.notes]),
     ]
 
 
@@ -100,6 +102,12 @@ def speed_of(forecast: Forecast) -> tuple[float, str]:
     if forecast.tokens_per_second:
         return forecast.tokens_per_second, "tokens"
     return forecast.samples_per_second, "samples"
+
+
+def _other_errors(shown: Sequence[Forecast]) -> list[str]:
+    _, *others = dict.fromkeys(each.errors for each in shown)
+    texts = [f"{each.median:.0%} on {each.runs} runs of {each.kind}" for each in others]
+    return [f"For the table's other rows, the median error of time was {'; '.join(texts)}."] if texts else []
 
 
 def _caveats(forecast: Forecast) -> Section:
@@ -202,8 +210,7 @@ def _details(heading: str, forecast: Forecast) -> Section:
 
 
 def _memory_facts(forecast: Forecast) -> list[Fact]:
-    peaks = [each.peak_bytes for each in forecast.ranks]
-    stage = f" on stage {peaks.index(max(peaks)) + 1} of {len(peaks)}" if len(peaks) > 1 else ""
+    stage = f" on stage {forecast.worst_stage + 1} of {forecast.layout.pp}" * (forecast.layout.pp > 1)
     sizes = f"{units.size(forecast.peak_bytes)} allocated and {units.size(forecast.reserved_bytes)} reserved{stage}"
     setup = forecast.setup
     room = f"up to {units.size(setup.fits_up_to)} allocated, of the device's {units.size(setup.usable_bytes)}"
@@ -238,9 +245,9 @@ def limit_of(forecast: Forecast) -> str:
 def _nothing_fits(plan: Plan, closest: Forecast) -> Section:
     setup = plan.setup
     if plan.smallest_cluster:
-        cure = f"The smallest cluster on which a layout fits has {plan.smallest_cluster:,} such GPUs."
+        cure = f"The smallest cluster found on which a layout fits has {plan.smallest_cluster:,} such GPUs."
     else:
-        cure = f"No cluster of up to {MOST_GPUS:,} such GPUs would help."
+        cure = f"No cluster of up to {MOST_GPUS:,} such GPUs was found on which a layout fits."
     state = sum(closest.memory.get(part, 0) for part in ("activations", "logits"))
     if 2 * state > closest.peak_bytes:
         others = "a shorter --seq" if setup.seq else "smaller inputs"

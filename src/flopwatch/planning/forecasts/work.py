@@ -59,9 +59,10 @@ class Exchange(NamedTuple):
     """A collective that a kernel waits for, if the layout has more than one rank on its axis."""
 
     axis: Literal["tensor", "expert"]
-    kind: Literal["reduce", "gather", "gather-output", "all-to-all"]
+    kind: Literal["reduce", "gather", "gather-again", "gather-output", "sum", "all-to-all"]
     """Without sequence parallelism "reduce" is an all-reduce and "gather" is nothing. With it, a reduce-scatter and an
-    all-gather. "gather-output" is an all-gather in both cases."""
+    all-gather. "gather-again" is for a weight's gradient, if the gathered input was not kept. In both cases
+    "gather-output" is an all-gather, and "sum" an all-reduce."""
     bytes: int
 
 
@@ -122,6 +123,10 @@ class Work:
     """Why the model has no tensor parallelism. Empty if it has."""
     multiplies_in_fp8: bool = False
     """Its quantized layers do."""
+    given: tuple[Value, ...] = ()
+    """What was there before the step and is no weight: inputs and buffers."""
+    freed: tuple[tuple[Value, Kernel], ...] = ()
+    """The kernel after which a value was freed. A variable or an autograd node may hold it past its last use."""
     recipe: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
