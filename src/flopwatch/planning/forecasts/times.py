@@ -15,8 +15,6 @@ from flopwatch.hardware.rates import rate_table
 Collective = Literal["all-reduce", "all-gather", "reduce-scatter", "all-to-all", "send"]
 
 _NARROW_HEAD = 64
-_RAMP = 0.6
-"""Between its latency and its bandwidth, a collective takes this share of their geometric mean on top of both."""
 
 
 class Group(NamedTuple):
@@ -104,4 +102,4 @@ class Times:
             crossing = payload * (nodes - 1) / nodes if kind == "all-to-all" else sent / together
             moving = max(moving, crossing / port)
             latency += passes * rate["network_seconds"] * (nodes - 1 if "all-to" not in kind else math.log2(nodes))
-        return latency + moving + _RAMP * math.sqrt(latency * moving)
+        return latency + moving + rate["ramp_share"] * math.sqrt(latency * moving)
