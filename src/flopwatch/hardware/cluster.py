@@ -15,7 +15,10 @@ MOST_GPUS = 2**17
 GIVEN = "given"
 """The name of a link whose rate is the user's."""
 
-_COUNT_FIRST = re.compile(r"\s*(?P<gpus>\d[\d,_]{0,11})\s*[x\u00d7*]\s*(?P<device>.+)", re.IGNORECASE | re.DOTALL)
+# A space alone follows a count only before a name such as h100, since "3090 ti" is a device.
+_COUNT_FIRST = re.compile(
+    r"\s*(?P<gpus>\d[\d,_]{0,11})(?:\s*[x\u00d7*]\s*|\s+(?=[a-z]+[- ]?\d))(?P<device>.+)", re.IGNORECASE | re.DOTALL
+)
 _COUNT_LAST = re.compile(r"(?P<device>.+?)(?: [xX] ?| ?[:*\u00d7] ?)(?P<gpus>\d{1,9}) *")
 _RATE = re.compile(r"(.+?)\s*([bB])(?:it|yte)?s?(?:/s|ps)")
 _SCALES = {"m": 10**6, "g": 10**9, "t": 10**12}
@@ -55,6 +58,8 @@ def cluster_of(
     """From a text such as "64xh100-sxm". The other arguments take the place of the device table's figures."""
     if isinstance(hardware, str) and (counted := _counted(hardware)):
         hardware, named = counted["device"].strip(), int(re.sub("[,_]", "", counted["gpus"]))
+        if _counted(hardware):
+            raise InputError("The hardware has two counts. Give all GPUs, as in 64xh100-sxm, and --gpus-per-node.")
         if gpus not in (None, named):
             raise InputError(f"The hardware names {named:,} GPUs and gpus is {gpus!r}. Give the number once.")
         gpus = named

@@ -13,11 +13,12 @@ from flopwatch.hardware.cluster import MOST_GPUS, Cluster
 from flopwatch.planning.forecasts.job import Model
 from flopwatch.planning.forecasts.launching import LAUNCHERS
 from flopwatch.planning.forecasts.layout import Layout, expert_fault, fault_of, flags_of, tensor_fault, undivided
-from flopwatch.planning.forecasts.training import Forecast, Setup, fits, forecast
+from flopwatch.planning.forecasts.training import Forecast, Setup, fits, forecast, forecast_if_it_fits
 from flopwatch.planning.forecasts.work import Work
 
 _AXES = ("tp", "cp", "pp", "dp")
 _MOST_TP, _MOST_PP, _MOST_MICRO_BATCH = 8, 64, 512
+_MOST_SIZES = 40
 _LEAST_TOKENS = 2048
 """Context parallelism is not tried where it would leave a rank fewer."""
 
@@ -82,11 +83,11 @@ class Search:
         for layouts in self._families(cluster, batch):
             model, choices = self._model_for(layouts[0].sharding), list(self._checkpointings)
             for layout in layouts:
-                while choices and not fits(model, chosen := replace(layout, checkpointing=choices[0]), batch):
+                while choices:
+                    if fitting := forecast_if_it_fits(model, replace(layout, checkpointing=choices[0]), setup):
+                        found.append(fitting)
+                        break
                     choices.pop(0)
-                if not choices:
-                    break
-                found.append(forecast(model, chosen, batch, setup))
             leanest.append(layouts[0])
         if not leanest:
             raise InputError(self._first_fault)
@@ -105,11 +106,12 @@ class Search:
 
         def has_room(gpus: int) -> bool:
             batch = batch_for(gpus)
-            leanest = (each[0] for each in search._families(replace(cluster, gpus=gpus), batch, most=1))
+            leanest = (each[0] for each in search._families(replace(cluster, gpus=gpus), batch, is_lean=True))
             layouts = (replace(each, checkpointing=self._checkpointings[-1]) for each in leanest)
             return any(fits(self._model_for(each.sharding), each, batch) for each in layouts)
 
-        return fewest_gpus(cluster.gpus, cluster.gpus_per_node, has_room)
+        unit = math.lcm(math.prod(fixed.get(name, 1) for name in _AXES), fixed.get("ep", 1), fixed.get("replicas", 1))
+        return fewest_gpus(cluster.gpus, cluster.gpus_per_node, has_room, unit)
 
     def notes(self, cluster: Cluster, global_batch: int) -> list[str]:
         """Where the model or the batch kept the search from layouts that a reader would look for."""
@@ -170,8 +172,11 @@ class Search:
             if not rest and dp == self._fixed.get("dp", dp) and not self._fault_of_model(tp, cp, pp):
                 yield {"tp": tp, "cp": cp, "pp": pp, "dp": dp}
 
-    def _families(self, cluster: Cluster, global_batch: int, most: int | None = None) -> Iterator[list[Layout]]:
-        """Valid layouts that differ only in their micro-batch: the `most` smallest, in order."""
+    def _families(self, cluster: Cluster, global_batch: int, is_lean: bool = False) -> Iterator[list[Layout]]:
+        """Valid layouts that differ only in their micro-batch, the smallest first.
+
+        `is_lean` leaves out the choices that only trade memory for speed.
+        """
         work, trainer = self.model.work, self.model.trainer
         for mesh in self._meshes(cluster):
             tp, pp, dp = mesh["tp"], mesh["pp"], mesh["dp"]
@@ -184,18 +189,21 @@ class Search:
             is_apart = tp > 1 and not trainer.plan_as_written and (work.tokens or 0) % (tp * mesh["cp"]) == 0
             chunks = [each for each in (2, 4, len(work.blocks) // pp) if 1 < each <= 8 and pp > 1]
             experts = 1 if self._framework == "transformers" else work.experts or 1
-            for vpp, ep, (sharding, replicas) in product(
-                self._choose("vpp", sorted({1, *chunks})),
-                self._choose("ep", divisors(math.gcd(experts, shards))),
-                self._sharded(cluster, mesh),
-            ):
+            vpps = self._choose("vpp", sorted({1, *chunks}))
+            eps, shardings = self._choose("ep", divisors(math.gcd(experts, shards))), [*self._sharded(cluster, mesh)]
+            if is_lean:
+                batches, vpps, eps = batches[:1], vpps[:1], eps[-1:]
+                shardings = [each for each in shardings if each[0] not in ("ddp", "hsdp")] or shardings
+            for vpp, ep, (sharding, replicas) in product(vpps, eps, shardings):
                 fields: dict[str, Any] = {"sequence_parallel": is_apart, **self._fixed, **mesh}
                 fields |= {"vpp": vpp, "ep": ep, "sharding": sharding, "replicas": replicas}
                 fields["sequence_parallel"] &= tp > 1
-                layouts = [Layout(**fields | {"micro_batch": each}) for each in batches[:most]]
+                layouts = [Layout(**fields | {"micro_batch": each}) for each in batches]
                 faults = [fault_of(each, work, trainer, global_batch) for each in layouts]
-                # The first is the plainest, so what is wrong with it comes from a flag.
-                self._first_fault = self._first_fault or faults[0]
+                if not self._first_fault:  # This is the plainest layout, so what is wrong with it comes from a flag.
+                    is_chosen = len(self._fixed.keys() & _AXES) < len(_AXES) - 1
+                    others = f" That is for {layouts[0]}, and no other layout with these flags works either."
+                    self._first_fault = faults[0] + others * is_chosen
                 if valid := [each for each, fault in zip(layouts, faults, strict=True) if not fault]:
                     yield valid
 
@@ -224,11 +232,21 @@ def _multiples(step: int, near: int) -> str:
     return f"A batch of {below:,} or {below + step:,}" if below else f"A batch of {step:,}"
 
 
-def fewest_gpus(gpus: int, per_node: int, has_room: Callable[[int], bool]) -> int | None:
-    """More than `gpus`, and whole nodes past one. Sizes that divide badly may fail, so each is tried in its turn."""
-    enough = per_node
-    while enough <= gpus or not has_room(enough):
-        if (enough := 2 * enough) > MOST_GPUS:
-            return None
-    sizes = (each for each in range(gpus + 1, enough) if each < per_node or each % per_node == 0)
+def fewest_gpus(gpus: int, per_node: int, has_room: Callable[[int], bool], unit: int = 1) -> int | None:
+    """More than `gpus`, a multiple of `unit`, and whole nodes past one.
+
+    Sizes that divide badly may fail, so each is tried in its turn. Where there are too many, only the rounder ones are.
+    """
+    step = math.lcm(per_node, unit)
+    starts = {step, math.lcm(step, gpus)}  # The user's own size may be what divides the batch.
+    doubled = sorted({start << power for start in starts for power in range(MOST_GPUS.bit_length())})
+    enough = next((each for each in doubled if gpus < each <= MOST_GPUS and has_room(each)), None)
+    if enough is None:
+        return None
+    sizes = [each for each in range(unit, enough, unit) if each > gpus and (each < per_node or each % step == 0)]
+    if len(sizes) > _MOST_SIZES:
+        sizes = [each for each in sizes if 2 * each > enough]
+    while len(sizes) > _MOST_SIZES:
+        step *= 2
+        sizes = [each for each in sizes if each % step == 0]
     return next(filter(has_room, sizes), enough)

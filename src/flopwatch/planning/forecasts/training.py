@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flopwatch.hardware.cluster import Cluster
@@ -109,12 +110,23 @@ class Forecast(Shown):
     """The allocated bytes at the peak, by part."""
     reserved_bytes: int
     verdict: Verdict
-    ranks: tuple[Rank, ...]
-    """One for each stage of the pipeline."""
+    worst_stage: int
+    """Of the pipeline, from 0: the one whose memory this is."""
     errors: Errors
     """How far such forecasts were from published runs of this kind."""
     warnings: tuple[str, ...]
     """Where this run is outside what was checked."""
+    _model: Model = field(compare=False)
+
+    @property
+    def ranks(self) -> tuple[Rank, ...]:
+        """One for each stage of the pipeline. A search has no time for them, so they are worked out here."""
+        job, ranks = Job(self._model, self.layout, self.setup.global_batch), {}
+        for stage in self._model.stages(self.layout):
+            spent = spent_by(job, stage)
+            for index, memory in zip(stage.indices, memories_of(job, stage), strict=True):
+                ranks[index] = Rank(round(2 * spent.macs), round(spent.sent), round(sum(memory.values())))
+        return tuple(ranks[index] for index in range(self.layout.pp))
 
     @property
     def communication(self) -> float:
@@ -157,8 +169,35 @@ class Forecast(Shown):
         return [training_views.forecast_record(self, list(self.memory))]
 
 
+class _Peak(NamedTuple):
+    bytes: int
+    stage: int
+    memory: dict[str, float]
+
+
 def forecast(model: Model, layout: Layout, global_batch: int, setup: Setup | None = None) -> Forecast:
     job = Job(model, layout, global_batch)
+    return _forecast(model, job, setup or setup_of(model, global_batch), list(_peaks(model, job)))
+
+
+def forecast_if_it_fits(model: Model, layout: Layout, setup: Setup) -> Forecast | None:
+    job, peaks = Job(model, layout, setup.global_batch), []
+    for peak in _peaks(model, job):
+        if _verdict(model, layout, peak.bytes) != "fits":
+            return None
+        peaks.append(peak)
+    return _forecast(model, job, setup, peaks)
+
+
+def _peaks(model: Model, job: Job) -> Iterator[_Peak]:
+    """Of stages that hold the same units, the earliest has most micro-batches in flight."""
+    for stage in model.stages(job.layout):
+        memory = next(iter(memories_of(job, stage)))
+        yield _Peak(round(sum(memory.values())), stage.indices[0], memory)
+
+
+def _forecast(model: Model, job: Job, setup: Setup, peaks: list[_Peak]) -> Forecast:
+    layout, global_batch = job.layout, setup.global_batch
     stages = model.stages(layout)
     spent = [spent_by(job, stage) for stage in stages]
     slowest = max(spent, key=lambda each: each.busy)
@@ -168,19 +207,14 @@ def forecast(model: Model, layout: Layout, global_batch: int, setup: Setup | Non
     waits["data"] += max(each.once for each in spent)
     optimizer = max(each.optimizer for each in spent)
     seconds = slowest.compute + sum(waits.values()) + bubble + optimizer
-    ranks, memories = {}, []
-    for stage, own in zip(stages, spent, strict=True):
-        for index, memory in zip(stage.indices, memories_of(job, stage), strict=True):
-            ranks[index] = Rank(round(2 * own.macs), round(own.sent), round(sum(memory.values())))
-            memories.append((ranks[index].peak_bytes, memory))
-    peak, memory = max(memories, key=lambda each: each[0])
+    peak, worst_stage, memory = max(peaks, key=lambda each: each.bytes)
     rate, tokens = model.times.rate, model.work.tokens
     assert model.room is not None
     verdict = _verdict(model, layout, peak)
     is_sharded = layout.gathers_weights and job.shards > 1
     reserved = round(peak * (1 + rate["allocator_share_sharded" if is_sharded else "allocator_share"]))
     return Forecast(
-        setup=setup or setup_of(model, global_batch),
+        setup=setup,
         layout=layout,
         micro_batches=job.micro_batches,
         compute=slowest.compute,
@@ -195,17 +229,17 @@ def forecast(model: Model, layout: Layout, global_batch: int, setup: Setup | Non
         # An allocator that runs out gives back what it has cached.
         reserved_bytes=max(peak, min(reserved, model.room.tight_up_to)) if verdict != "does not fit" else reserved,
         verdict=verdict,
-        ranks=tuple(ranks[index] for index in range(layout.pp)),
+        worst_stage=worst_stage,
         errors=errors_for(kind_of(layout)),
         warnings=warnings_for(layout, model.times, model.trainer),
+        _model=model,
     )
 
 
 def fits(model: Model, layout: Layout, global_batch: int) -> bool:
     """As its forecast would say, and sooner."""
-    job = Job(model, layout, global_batch)
-    peaks = (sum(next(iter(memories_of(job, stage))).values()) for stage in model.stages(layout))
-    return all(_verdict(model, layout, round(peak)) == "fits" for peak in peaks)
+    peaks = _peaks(model, Job(model, layout, global_batch))
+    return all(_verdict(model, layout, peak.bytes) == "fits" for peak in peaks)
 
 
 def _verdict(model: Model, layout: Layout, peak: int) -> Verdict:
