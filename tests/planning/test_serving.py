@@ -177,6 +177,13 @@ def test_only_ranks_with_other_requests_exchange_tokens(steps):
     assert waits(ep=4) > waits(replicas=4) == 0
 
 
+@pytest.mark.parametrize(("name", "in_a_block"), [("llama", 2), ("experts", 2), ("copied", 1)])
+def test_branches_side_by_side_share_an_all_reduce(steps, name, in_a_block):
+    slow = {"serving_reduce_seconds": 1.0, "link_seconds": 1.0}
+    seconds = service(steps(name), changed=slow, tp=2).forecast(1).token_parts["communication"]
+    assert round(seconds) == LAYERS * in_a_block + 2  # And one each for the embedding and the logits.
+
+
 def test_the_most_requests_fill_the_room_that_weights_leave(steps):
     served = service(steps("llama"), replicas=2)
     most = served.most_requests
@@ -210,7 +217,7 @@ def test_an_eager_step_waits_for_the_host(steps):
 
 
 def test_the_smallest_cluster_and_pipelines(steps):
-    """43 GiB of weights, and 16 GiB or less of room on a 24 GiB card beside a prefill."""
+    """43 GiB of weights need more than two cards of 24 GiB, and three divide neither the heads nor the blocks."""
     cluster = cluster_of("1xl4", link="32GB/s", network="10GB/s")
     search = ServingSearch(steps("experts"), Engine(), {}, None)
     found, closest = search.forecasts(cluster)

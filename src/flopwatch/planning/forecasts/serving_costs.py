@@ -181,6 +181,10 @@ class Server:
                         unpacking += times.moving(4 * elements)
             if dtype in ("fp8", "fp4") and not engine.fused_quantization:
                 found = {"host": 2.0, "other": times.moving(1.5 * given)}
+        if (
+            kernel.is_expert and engine.grouped_experts and engine.fused_kernels
+        ):  # It lays out its groups, and its rows.
+            found |= {"host": found["host"] + 2, "other": found.get("other", 0.0) + 2 * times.moving(0)}
         return found | {"products": times.product(macs, moved, written / 2, dtype, share) + unpacking}
 
     def _attention_to_cache(self, kernel: Kernel, macs: float, moved: float, requests: float) -> dict[str, float]:

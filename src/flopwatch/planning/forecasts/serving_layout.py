@@ -60,6 +60,8 @@ class Engine:
     """The kernel before an fp8 or fp4 product writes its input in that dtype."""
     grouped_attention: bool = True
     """Query heads that share keys are multiplied together, on tensor cores."""
+    grouped_experts: bool = True
+    """Tokens are sorted by expert for grouped products. Otherwise a product looks up each token's experts."""
     paged_cache: bool = True
     """A step adds to the cache in place. Transformers' own cache is copied whole."""
 
@@ -68,7 +70,7 @@ ENGINES = {
     "vllm": Engine(),
     "sglang": Engine(),
     "tensorrt-llm": Engine(fused_quantization=True),
-    "gpt-fast": Engine(continuous_batching=False, dequantization="fused"),
+    "gpt-fast": Engine(continuous_batching=False, dequantization="fused", grouped_experts=False),
     "transformers": Engine(
         continuous_batching=False,
         cuda_graphs=False,

@@ -174,4 +174,29 @@ def with_fused_kernels(unit: Unit) -> Unit:
             is_first_choice = "topk" in kernel.op and place_of.setdefault("topk", len(kernels)) == len(kernels)
             kernel = kernel if is_first_choice else replace(kernel, op="fused")
         kernels.append(kernel)
-    return fused(replace(unit, forward=kernels), "all")
+    return fused(replace(unit, forward=_with_shared_reductions(kernels)), "all")
+
+
+def _with_shared_reductions(kernels: list[Kernel]) -> list[Kernel]:
+    """Branches that are only added up, such as routed and shared experts, need one all-reduce between them."""
+
+    def reduces(kernel: Kernel) -> bool:
+        return any(each.kind == "reduce" for each in kernel.exchanges)
+
+    def may_wait(index: int) -> bool:
+        partial = {each.value for each in kernels[index].writes}
+        for later in kernels[index + 1 :]:
+            if any(each.value in partial for each in later.reads):
+                if later.macs:
+                    return False
+                partial.update(each.value for each in later.writes)
+            elif reduces(later):
+                return True
+        return False
+
+    return [
+        replace(kernel, exchanges=tuple(each for each in kernel.exchanges if each.kind != "reduce"))
+        if reduces(kernel) and may_wait(index)
+        else kernel
+        for index, kernel in enumerate(kernels)
+    ]

@@ -24,6 +24,7 @@ _SETTINGS = {
     "custom_all_reduce": ("its own all-reduce", "NCCL's all-reduce"),
     "fused_quantization": ("fused quantization of inputs", ""),
     "grouped_attention": ("", "attention one query head at a time"),
+    "grouped_experts": ("", "no grouped products for experts"),
     "paged_cache": ("a cache that is not copied", "a cache that each step copies"),
 }
 """The words for a setting that is on, and for one that is off."""
