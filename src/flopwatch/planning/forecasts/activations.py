@@ -7,7 +7,7 @@ from operator import le, mul
 from typing import NamedTuple
 
 from flopwatch.planning.forecasts.costs import Costs, Division
-from flopwatch.planning.forecasts.rewriting import Recompute
+from flopwatch.planning.forecasts.rewriting import Recompute, chosen_products
 from flopwatch.planning.forecasts.work import Kernel, Unit, Value
 
 _Level = tuple[int, ...]
@@ -59,7 +59,7 @@ class Footprints:
             if (levels := self._levels.get((unit, how, is_untied))) is None:
                 own, again = self._costs.rewritten(unit, how)
                 # Fused kernels are other code, which holds other tensors.
-                levels = _levels_of(own, again, self._held if own is unit else {}, is_untied)
+                levels = _levels_of(own, again, self._held if own is unit else {}, is_untied, how == "selective")
                 self._levels[unit, how, is_untied] = levels
             found = self._found[key] = _scaled(levels, self._factors(division))
         return found
@@ -125,7 +125,9 @@ def _scaled(levels: _Levels, factors: Sequence[float]) -> Activations:
     )
 
 
-def _levels_of(unit: Unit, again: Sequence[Kernel], held: Mapping[Kernel, list[Value]], is_untied: bool) -> _Levels:
+def _levels_of(
+    unit: Unit, again: Sequence[Kernel], held: Mapping[Kernel, list[Value]], is_untied: bool, keeps_products: bool
+) -> _Levels:
     """A tensor lives from the kernel that writes it to the last that reads it, or that the model's code holds it for."""
     own = {value for kernel in unit.forward for value, _ in kernel.writes}
     streams = {unit.stream} if unit.stream is not None else set()
@@ -141,6 +143,8 @@ def _levels_of(unit: Unit, again: Sequence[Kernel], held: Mapping[Kernel, list[V
         needed |= {*(value for value, _ in kernel.reads), *saved} - rewritten
         rewritten.update(value for value, _ in kernel.writes)
     kept = {value for value in own if value in needed or value.is_shared} | (streams & needed)
+    if keeps_products and again:  # Whether backward reads them or not.
+        kept |= {each.value for kernel in chosen_products(unit) for each in kernel.writes}
     incoming = {value for value in needed - own - given if value.grows and value.leaves}
     results = {value for value in own | made if value.leaves}
     gradients = _gradients(backward, made)

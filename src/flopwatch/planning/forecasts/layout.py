@@ -85,10 +85,9 @@ class Trainer:
     """Under sequence parallelism a split layer saves its gathered input, and does not gather it again in backward."""
     plan_as_written: bool = False
     """Tensor parallelism as Transformers applies it: an all-reduce for each layer's input, and gathered logits."""
-    copies_gradients: bool = False
-    """DDP reduces copies of the gradients in buckets of its own, as it does without `gradient_as_bucket_view`."""
-    keeps_pipeline_buffers: bool = False
-    """A stage has buffers for what it receives in every micro-batch of a step, as in torch.distributed.pipelining."""
+    torch_native: bool = False
+    """It uses PyTorch's own parts, which hold more than Megatron's: DDP's buckets are copies of the gradients, a
+    pipeline has buffers for every micro-batch, and a split embedding gets a whole gradient."""
     half_reduction: bool = False
     """Gradients are reduced in 16 bits, though they are kept in 32."""
     offload_activations: bool = False
@@ -105,15 +104,14 @@ FRAMEWORKS = {
         fused_kernels=False,
         attention_kernel="flash",
         keeps_gathered_inputs=True,
-        keeps_pipeline_buffers=True,
+        torch_native=True,
     ),
     "transformers": Trainer(
         fused_kernels=False,
         fused_loss=False,
         attention_kernel="flash",
         plan_as_written=True,
-        copies_gradients=True,
-        keeps_pipeline_buffers=True,
+        torch_native=True,
     ),
 }
 

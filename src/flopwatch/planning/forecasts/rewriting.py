@@ -119,8 +119,13 @@ def recomputed(unit: Unit, how: Recompute, is_reentrant: bool) -> list[Kernel]:
         kernels = kernels[: last + 1]
     if how == "full":
         return kernels
-    kept = {*[each for each in unit.forward if each.kind == "product" and _has_weight(each)][::2]}
+    kept = chosen_products(unit)
     return [each for each in kernels if each.kind != "attention" and each not in kept]
+
+
+def chosen_products(unit: Unit) -> set[Kernel]:
+    """Those whose results selective checkpointing keeps."""
+    return {*[each for each in unit.forward if each.kind == "product" and _has_weight(each)][::2]}
 
 
 def _has_weight(kernel: Kernel) -> bool:

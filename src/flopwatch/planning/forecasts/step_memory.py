@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from flopwatch.planning.forecasts.activations import Activations, Peak
 from flopwatch.planning.forecasts.job import Held, Job, Stage
-from flopwatch.planning.forecasts.work import Unit
+from flopwatch.planning.forecasts.work import Unit, Weight
 
 _Moment = tuple[float, float, float, float]
 """The bytes of gradients, activations, logits and buffers. A plain tuple, since a search makes many."""
@@ -103,6 +103,13 @@ def _links(job: Job, stage: Stage) -> _Links:
     return _Links(job.micro_batches * (inputs + outputs) * stream, outputs * stream - inputs * kept, inputs * stream)
 
 
+def _split_table(job: Job, stage: Stage) -> Weight | None:
+    """An embedding whose gradient DTensor makes whole on every rank."""
+    if job.layout.tp == 1 or not job.trainer.torch_native or job.work.first not in stage.ends:
+        return None
+    return next((each for each in job.work.first.weights if each.is_split and each.is_trained), None)
+
+
 class _Step:
     """One micro-batch on one stage."""
 
@@ -114,6 +121,10 @@ class _Step:
         self._regathers = self._is_gathered and layout.pp == 1
         self._blocks = {unit: _sizes(job, job.held(unit), self._is_gathered) for unit in stage.blocks}
         self._root = _sizes(job, job.held(*stage.ends), self._is_gathered)
+        self._table = _split_table(job, stage)
+        if self._table and not self._regathers and self._table not in work.last.weights:
+            whole = self._root.gradients + self._table.numel * (1 - 1 / layout.tp) * job.gradient_bytes
+            self._root = self._root._replace(gradients=whole * (not job.trainer.optimizer_in_backward))
         totals = list(self._root)
         for unit, count in stage.blocks.items():
             totals = [total + count * size for total, size in zip(totals, self._blocks[unit], strict=True)]
@@ -132,9 +143,9 @@ class _Step:
         self.given = job.footprints.given(job.division) if self._first else 0.0
 
         is_replicated = not layout.gathers_weights and job.shards > 1
-        has_buckets = is_replicated and layout.sharding == "ddp" and job.trainer.copies_gradients
+        has_buckets = is_replicated and layout.sharding == "ddp" and job.trainer.torch_native
         self.keeps_gradients = bool(job.master_bytes) or (is_replicated and not has_buckets)
-        self._links = _links(job, stage) if layout.pp > 1 and job.trainer.keeps_pipeline_buffers else _NO_LINKS
+        self._links = _links(job, stage) if layout.pp > 1 and job.trainer.torch_native else _NO_LINKS
         self.buffers = self._gradients * has_buckets + self._links.buffers
         """Those that are always there."""
         self.update = self._in_update()
@@ -186,12 +197,16 @@ class _Step:
             yield done + peak.gradients, saved + peak.activations, 0.0, self._gathered + sizes.copy + passing
             if following is None:
                 held = self._gradients * (not is_first_backward)
-                yield held, saved + own.forward, 0.0, self._gathered + sizes.copy + sizes.arriving
+                buffers = self._gathered + sizes.copy + sizes.arriving
+                yield held, saved + own.forward, 0.0, buffers
+                # Its weights are copied out before the buffer of the block before is freed.
+                yield held, saved + own.kept_input, 0.0, buffers + self._on_the_way(previous).arriving
 
     def _in_first(self, first: Activations, gradients: float, collects: bool, has_gradients: bool) -> Iterator[_Moment]:
         places, root, peak = self._stage.places, self._root, _peak(first, collects)
         block = self._on_the_way(places[0].block if places else None)
-        yield gradients + peak.gradients, peak.activations, 0.0, self._gathered + block.leaving
+        gradients += peak.gradients + (self._table.numel * self._job.weight_bytes if self._table else 0)
+        yield gradients, peak.activations, 0.0, self._gathered + block.leaving
         if self._regathers:
             held = self._gradients * has_gradients
             yield held, first.kept, 0.0, root.copy + root.arriving + block.arriving
