@@ -32,13 +32,13 @@ def counts_in_a_search():
     fw.plan(LLAMA, hardware="8xh100-sxm", seq=8192, settings={"num_hidden_layers": 2})
     counts, searches = [], []
     for _ in range(ROUNDS):  # In turns, since a machine's speed drifts.
-        counts.append(timed(fw.count_target, hardware="h100-sxm", precision="bf16-master", optimizer="adamw-fused")[0])
+        counts.append(timed(fw.count_target, hardware="h100-sxm", precision="bf16-true", backward=True)[0])
         seconds, plan = timed(fw.plan, hardware="1024xh100-sxm", global_batch=2048)
         searches.append(seconds)
     count, search = statistics.median(counts), statistics.median(searches)
     print(f"Llama-3-70B on 1,024 GPUs: {len(plan):,} layouts fit, and the fastest is {plan[0].layout}")
-    print(f"  One count of a training step {count:6.2f} CPU seconds")
-    print(f"  The whole search             {search:6.2f} CPU seconds")
+    print(f"  One count of forward and backward {count:6.2f} CPU seconds")
+    print(f"  The whole search                  {search:6.2f} CPU seconds")
     print(f"  {search / count:.1f} times one count (target: at most {MOST_COUNTS})")
     return search / count
 

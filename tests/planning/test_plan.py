@@ -9,6 +9,7 @@ import sys
 from dataclasses import fields
 from itertools import product
 from types import SimpleNamespace
+from typing import get_args, get_type_hints
 
 import pytest
 
@@ -17,7 +18,7 @@ from flopwatch.planning.forecasts import recording
 from flopwatch.planning.forecasts.launching import _layout_text
 from flopwatch.planning.forecasts.layout import Layout, Trainer, chunk_sizes
 from flopwatch.planning.forecasts.search import fewest_gpus
-from flopwatch.planning.forecasts.training_views import limit_of, varied
+from flopwatch.planning.forecasts.training_views import _trainer_words, limit_of, varied
 from flopwatch.render.document import Listing, Table
 from tests.cli.commands import LLAMA, hf, llama_macs, refusal, run
 
@@ -124,7 +125,7 @@ def test_speed_mfu_days_and_cost_follow_from_the_step(found):
 def test_the_limit_is_named(plan):
     fixed = {"tp": 1, "pp": 1, "sharding": "fsdp"}
     assert limit_of(plan(**fixed, network="1Gb/s")[0]).startswith("It is limited by exposed data-parallel traffic")
-    assert limit_of(plan("4xh100-sxm", pp=4, global_batch=1)[0]).startswith("It is limited by pipeline bubble")
+    assert limit_of(plan("4xh100-sxm", pp=4, global_batch=1)[0]).startswith("It is limited by the pipeline bubble")
     assert limit_of(plan("h100-sxm")[0]).startswith("It is limited by compute")
 
 
@@ -257,6 +258,12 @@ def test_every_field_has_a_flag_that_reaches_the_plan(target, tmp_path):
     assert Trainer(**saved["trainer"]) == Trainer(overlap_data=False)
     text = run("plan --help").out
     assert all(f"--{each.name.replace('_', '-')}" in text for record in (Layout, Trainer) for each in fields(record))
+
+
+def test_every_setting_of_the_trainer_is_put_into_words():
+    kinds = get_type_hints(Trainer).items()
+    trainers = {Trainer(**{name: value}) for name, kind in kinds for value in get_args(kind) or (True, False)}
+    assert len(set(map(_trainer_words, trainers))) == len(trainers)
 
 
 def torchtitan_settings(shown):

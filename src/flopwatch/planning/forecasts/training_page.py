@@ -16,13 +16,7 @@ if TYPE_CHECKING:
     from flopwatch.planning.forecasts.training import Forecast
 
 _MOST_DOTS = 300
-_KINDS = {
-    "Data parallel only": 0,
-    "With tensor parallelism": 1,
-    "With a pipeline": 2,
-    "With both": 3,
-    "With context or expert parallelism": 5,
-}
+_KINDS = {"No tensor parallelism or pipeline": 0, "Tensor parallelism": 1, "A pipeline": 2, "Both": 3}
 
 
 def page_of(plan: Plan, top: int) -> str:
@@ -30,15 +24,17 @@ def page_of(plan: Plan, top: int) -> str:
     # The errors stand above the plot, so that nobody takes its dots for measurements.
     lead = job._replace(title="The job and the cluster", blocks=[*job.blocks, *trust.blocks])
     shown = [plan.closest] if plan.closest is not None else varied(plan, _MOST_DOTS)
-    return plots_page(title_of(plan.setup), lead, {"layouts": ("Speed against memory", _plot(shown))}, others)
+    return plots_page(
+        title_of(plan.setup), lead, {"layouts": ("Speed against memory", _plot(shown, len(plan)))}, others
+    )
 
 
 def _kind(forecast: Forecast) -> str:
     layout = forecast.layout
-    return [*_KINDS][4 if layout.cp * layout.ep > 1 else (layout.tp > 1) + 2 * (layout.pp > 1)]
+    return [*_KINDS][(layout.tp > 1) + 2 * (layout.pp > 1)]
 
 
-def _plot(forecasts: Sequence[Forecast]) -> Plot:
+def _plot(forecasts: Sequence[Forecast], fitting: int) -> Plot:
     best = forecasts[0]
     limit, counted = best.setup.fits_up_to, speed_of(best)[1]
     dots = [
@@ -60,4 +56,5 @@ def _plot(forecasts: Sequence[Forecast]) -> Plot:
     kinds = set(map(_kind, forecasts))
     legend = [(name, series) for name, series in _KINDS.items() if name in kinds]
     hint = "Point at a dot, or use the arrow keys." + " The large one is the fastest." * (len(dots) > 1)
+    hint += f" These are {len(dots):,} of the {fitting:,} layouts that fit." * (len(dots) < fitting)
     return Plot(x=across, y=up, lines=[line], dots=dots, legend=legend, hint=hint)

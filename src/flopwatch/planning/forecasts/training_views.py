@@ -45,14 +45,14 @@ _SETTINGS = {
 """The words for a setting that is on, and for one that is off."""
 
 _CURES = {
-    "data": "A larger --global-batch or a faster network would lower it.",
+    "data": "A larger --global-batch or faster links would lower it.",
     "tensor": "--overlap-tensor would hide some, where the trainer has that.",
     "context": "It falls as a rank's part of the sequence grows.",
     "expert": "It is least where the experts' ranks share a node.",
-    "pipeline": "A faster network would lower it.",
+    "pipeline": "Faster links would lower it.",
 }
 _LIKENESSES: tuple[Callable[[Layout], Hashable], ...] = (
-    lambda each: (each.tp, each.pp, each.cp, each.ep, each.gathers_weights and each.pp == 1),
+    lambda each: (each.tp, each.pp, each.ep > 1, each.gathers_weights and each.pp == 1),
     lambda each: (each.tp, each.pp, each.cp, each.ep, each.sharding),
     lambda each: each,
 )
@@ -164,7 +164,7 @@ def _ranking(plan: Plan, shown: Sequence[Forecast]) -> Section:
     if best.days is not None:
         columns["Days"] = [units.number(each.days or 0) for each in shown]
     columns["Memory"] = [units.size(each.peak_bytes) for each in shown]
-    table = Table(list(columns), list(zip(*columns.values(), strict=True)), optional=(speed, "Days", "MFU"))
+    table = Table(list(columns), list(zip(*columns.values(), strict=True)), optional=(speed, "MFU", "Days"))
     words = ["Batch is the micro-batch, and Memory what the worst rank allocates."]
     if any(each.replicas > 1 for each in layouts):
         words.append("hsdp/N has N replicas.")
@@ -218,11 +218,13 @@ def _memory_facts(forecast: Forecast) -> list[Fact]:
 
 def _time_parts(forecast: Forecast) -> list[tuple[str, float, str]]:
     """Each with what would lower it. They add up to the step, and the first is the GPU's own work."""
-    waits = forecast.communication_by_axis.items()
+    waits, cures = forecast.communication_by_axis.items(), _CURES
+    if forecast.layout.gathers_weights and forecast.layout.pp == 1:  # Its weights travel for every micro-batch.
+        cures = cures | {"data": "A larger micro-batch or faster links would lower it."}
     parts = [
         ("Compute", forecast.compute - forecast.launch_wait, ""),
         ("Waiting for launches", forecast.launch_wait, "A larger micro-batch or --compiled would lower it."),
-        *((f"Exposed {axis}-parallel traffic", wait, _CURES[axis]) for axis, wait in waits),
+        *((f"Exposed {axis}-parallel traffic", wait, cures[axis]) for axis, wait in waits),
         ("Pipeline bubble", forecast.bubble, "A larger --global-batch would lower it."),
         ("Optimizer", forecast.optimizer, "A larger --global-batch would spread it over more samples."),
     ]
@@ -232,7 +234,8 @@ def _time_parts(forecast: Forecast) -> list[tuple[str, float, str]]:
 def limit_of(forecast: Forecast) -> str:
     (_, compute, _), *others = _time_parts(forecast)
     name, lost, cure = max(others, key=lambda each: each[1])
-    loss = f"{name.lower()}, {units.share(lost, forecast.seconds)} of the step"
+    article = "the " * (name in ("Pipeline bubble", "Optimizer"))
+    loss = f"{article}{name.lower()}, {units.share(lost, forecast.seconds)} of the step"
     if lost >= compute:
         return f"It is limited by {loss}. {cure}"
     how = forecast.layout.checkpointing
