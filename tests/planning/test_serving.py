@@ -8,6 +8,7 @@ from functools import cache
 import pytest
 
 import flopwatch as fw
+from benchmarks.published_runs.serving import predict
 from flopwatch.cli import main
 from flopwatch.hardware.cluster import cluster_of
 from flopwatch.hardware.room import room_on
@@ -276,3 +277,11 @@ def test_bad_input_is_named(target, options, message):
 def test_a_model_without_a_cache_is_refused():
     with pytest.raises(fw.InputError, match="keeps no KV cache"):
         fw.plan("example:gpt", hardware="h100-sxm", serve=True)
+
+
+def test_a_published_run_with_unknown_words_is_taken_as_a_tuned_engine_in_16_bits():
+    row = {"model": {"config": LLAMA}, "device": "h100-sxm", "gpus": 1, "batch": 4, "seq": SEQ, "output_tokens": OUT}
+    odd = predict(row | {"framework": "mine", "stage": "other", "precision": {"weights": "q", "kv_cache": None}})
+    assert odd == predict(row | {"framework": "vllm", "stage": "decode", "precision": {"weights": "bf16"}})
+    first, whole = (predict(row | {"stage": each}).step_seconds for each in ("prefill", "static_batch"))
+    assert whole * OUT == pytest.approx(first + (OUT - 1) * odd.step_seconds)

@@ -23,6 +23,10 @@ PROMPT_TOKENS, OUTPUT_TOKENS = 512, 256
 
 SERVING_ONLY = ("batch", "output_tokens", *(each.name for each in fields(Engine) if each.name != "fused_kernels"))
 
+_UNCHECKED = (
+    "All requests are taken to be alike, and to share no prefix. No published run checks the memory, or the first "
+    "token's time under continuous batching, where a queue often makes it several times as long."
+)
 _OF_MODEL = ("settings", "trust_remote_code", "quantize")
 _TRAINING_ONLY = (
     *("global_batch", "optimizer", "tokens", "inputs", "size", "lora", "lora_targets", "chunked_loss"),
@@ -126,7 +130,7 @@ def plan_serving(
         batch=batch,
         params=steps.prefill.params,
         recipe=tuple(dict.fromkeys((precision, *steps.prefill.recipe))),
-        notes=(*steps.notes, *notes),
+        notes=(*steps.notes, *notes, _UNCHECKED),
         price=price,
         flags=flags_of(fixed),
         closest=closest,

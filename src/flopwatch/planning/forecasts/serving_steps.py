@@ -81,7 +81,8 @@ def record_steps(name: str, seq: int, output_tokens: int, precision: str, **opti
     try:
         decode, caches = with_cache_in_place(step(decode_with, seq + output_tokens - 1))
     except InputError as error:
-        raise InputError(f"--seq {seq:,} and --output-tokens {output_tokens:,} together fail. {error}") from error
+        cause = str(error).partition(" Check --")[0]  # The prompt alone ran, so other flags are not at fault.
+        raise InputError(f"{cause} Lower --seq {seq:,} or --output-tokens {output_tokens:,}.") from error
     if not any(caches.held[unit.path] for unit in decode.blocks):
         raise InputError(f"--serve follows the cache of a model's repeated blocks, and found none in {name}.")
     experts_run = _experts_run(decode)

@@ -69,7 +69,9 @@ def _job(plan: ServingPlan) -> Section:
     engine = plan.engine
     usual = f"as {plan.framework} usually runs" if plan.framework else "a well-tuned one is assumed"
     words = [on if getattr(engine, name) else off for name, (on, off) in _SETTINGS.items()]
-    words += [f"{engine.dequantization} dequantization"] * (engine.dequantization != "overlapped")
+    words += [f"{engine.dequantization} dequantization"] * any(
+        "weights" in each or "experts" in each for each in plan.recipe if "fp8" not in each
+    )
     facts = [
         Fact("Model", f"{units.count(plan.params)} parameters"),
         Fact("A request", f"{units.plural(plan.seq, 'token')} in, {plan.output_tokens:,} out"),
@@ -104,7 +106,7 @@ def _ranking(plan: ServingPlan, shown: Sequence[ServingForecast]) -> Section:
         blocks.append(Text("Each is at the batch that gives it the most tokens. --batch sets one for all.", "faint"))
         quickest = min((each.by_batch[0] for each in plan), key=lambda each: each.token_seconds)
         blocks.append(
-            f"The quickest for one request: {quickest.layout}, {units.seconds(quickest.token_seconds)} a token."
+            f"The quickest, at its smallest batch: {quickest.layout}, {units.seconds(quickest.token_seconds)} a token."
         )
     return Section(f"{len(plan):,} layouts fit", blocks)
 
@@ -153,7 +155,7 @@ def _nothing_fits(plan: ServingPlan, closest: ServingForecast) -> Section:
     if closest.most_requests:
         others = f"--batch {closest.most_requests}"
     else:
-        others = "fewer bits (--quantize)" if 2 * closest.memory["weights"] > closest.peak_bytes else "a shorter --seq"
+        others = "fewer bits (--quantize)" if closest.memory["weights"] > closest.fits_up_to else "a shorter --seq"
     flags = f", or without {' '.join(plan.flags)}" if plan.flags else ""
     facts = [Fact("Closest", f"{closest.layout}, for {units.plural(closest.batch, 'request')}")]
     blocks: list[Block] = [[*facts, *_memory_facts(plan, closest)], memory_table(closest.memory), Text(cure, "strong")]
