@@ -48,6 +48,7 @@ CONFIGS = {
         "num_kv_heads": KEY_HEADS,
         "new_decoder_architecture": True,
     },
+    "with images": {"model_type": "llava", "text_config": LLAMA, "vision_config": {"num_hidden_layers": 2}},
     "written out": {"model_type": "gptj", "n_layer": LAYERS},
 }
 
@@ -128,6 +129,10 @@ def test_macs_are_those_of_count(steps, target, name):
     assert found.prefill_macs == fw.count_target(target(name), seq=SEQ, stage="prefill").macs
     # The steps see from SEQ + 1 to SEQ + OUT - 1 keys, the new one among them.
     assert found.decode_macs == fw.count_target(target(name), seq=SEQ + OUT // 2 - 1, batch=8, stage="decode").macs
+
+
+def test_a_multimodal_model_reads_text_alone(steps):
+    assert service(steps("with images")).forecast(1).prefill_macs == service(steps("llama")).forecast(1).prefill_macs
 
 
 def test_one_request_waits_for_its_weights_and_its_cache(steps):

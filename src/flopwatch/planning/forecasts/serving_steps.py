@@ -73,7 +73,8 @@ def record_steps(name: str, seq: int, output_tokens: int, precision: str, **opti
         return report
 
     def step(count: Any, tokens: int) -> Work:
-        work = record(name, run=partial(run, count), seq=tokens, precision=precision, **options)
+        text_only = [f"input_ids=1x{tokens}:int64"] if name.startswith("hf:") else []  # Or it would be given an image.
+        work = record(name, run=partial(run, count), inputs=text_only, seq=tokens, precision=precision, **options)
         return rewritten(work, partial(with_fused_attention, dtype=dtype))
 
     dtype = PRECISIONS[precision].weights
