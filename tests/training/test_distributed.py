@@ -1,14 +1,8 @@
 """Two real processes, started once by torchrun, that talk through gloo on the loopback interface."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
-import torch
 
+from tests.training.launching import run_ranks
 from tests.training.models import GPT, LAYERS, PEAK, VOCAB, WIDTH, training_flops
 from tests.training.ranks import BATCH, LENGTH, ROWS, SCHEDULES, STAGE_WIDTH
 
@@ -19,22 +13,7 @@ PARAMS = sum(weight.numel() for weight in GPT().parameters())
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    if not torch.distributed.is_gloo_available():
-        pytest.skip("needs gloo")
-    folder = tmp_path_factory.mktemp("ranks")
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = ["torch.distributed.run", "--nproc-per-node=2", *rendezvous, "-m", "tests.training.ranks", str(folder)]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    done = subprocess.run(
-        [sys.executable, "-m", *command],
-        cwd=Path(__file__).parents[2],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+    return run_ranks("tests.training.ranks", 2, tmp_path_factory.mktemp("ranks"))
 
 
 def results(ranks, kind, tool):

@@ -128,7 +128,7 @@ def _scaled(levels: _Levels, factors: Sequence[float]) -> Activations:
 def _levels_of(
     unit: Unit, again: Sequence[Kernel], held: Mapping[Kernel, list[Value]], is_untied: bool, keeps_products: bool
 ) -> _Levels:
-    """A tensor lives from the kernel that writes it to the last that reads it, or that the model's code holds it for."""
+    """A tensor lives from the kernel that writes it to the last that reads it, or that some code holds it for."""
     own = {value for kernel in unit.forward for value, _ in kernel.writes}
     streams = {unit.stream} if unit.stream is not None else set()
     given = {value for kernel in unit.forward for value, _ in kernel.reads} - own

@@ -90,7 +90,26 @@ def record(name: str, is_fused: bool = True, as_planned: bool = False, run: Run 
         notes=(*_notes(report, stored), *tapes[0].notes),
     )
     _check_growth(work)
-    return replace(work, cannot_split=split(work, _plan_of(model), as_planned))
+    fault = split(work, _plan_of(model), as_planned)
+    return replace(work, cannot_split=fault, notes=(*work.notes, *_limits_of(work)))
+
+
+def _limits_of(work: Work) -> Iterator[str]:
+    """Where the layouts of a training step are less exact for this model."""
+    if not work.last.backward or work.last.stream is None:
+        return
+    size, blocks = work.last.stream.bytes, dict.fromkeys(work.blocks)
+    made = [each.value for unit in blocks for kernel in unit.forward for each in kernel.writes]
+    if any(unit.stream and unit.stream.bytes != size for unit in work.blocks[1:]) or any(
+        value.is_shared and value.grows and value.bytes >= size for value in made
+    ):
+        yield (
+            "A pipeline is taken to send one tensor between its stages, as large as the last block's output. This "
+            "model's blocks hand on others too, or other sizes, so its traffic may be higher."
+        )
+    experts = [weight for unit in blocks for weight in unit.weights if weight.is_expert]
+    if experts and not any(each.is_split for each in experts):
+        yield "The model's tensor-parallel plan leaves its experts whole, so only --ep divides them."
 
 
 def _notes(report: Report, stored: Target) -> tuple[str, ...]:

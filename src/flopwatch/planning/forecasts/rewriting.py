@@ -112,7 +112,10 @@ def recomputed(unit: Unit, how: Recompute, is_reentrant: bool) -> list[Kernel]:
         return []
     if how == "attention":
         scores = [index for index, each in enumerate(kernels) if each.kind != "other" and not _has_weight(each)]
-        return kernels[scores[0] : scores[-1] + 1] if scores else []
+        start = scores[0] if scores else 0
+        while start and kernels[start - 1].op == "aten::clone":  # The copies that lay its inputs out by head.
+            start -= 1
+        return kernels[start : scores[-1] + 1] if scores else []
     if not is_reentrant:
         needed = {value for kernel in unit.backward for value, _ in kernel.reads}
         last = max((index for index, each in enumerate(kernels) if _writes(each, needed)), default=-1)

@@ -44,7 +44,8 @@ def split(work: Work, plan: Mapping[str, str], as_planned: bool) -> str:
 
 def _planned(unit: Unit, patterns: list[tuple[re.Pattern[str], str]]) -> dict[str, str]:
     """By the path of a layer. What is inside one, such as an adapter, goes with it."""
-    layers = {path for weight in unit.weights for path in paths.lineage(weight.module)}
+    modules = {kernel.module for kernel in unit.forward if _weight_of(kernel)}  # A tied weight has only one name.
+    layers = {path for module in modules for path in paths.lineage(module)}
     return {path: style for path in layers for pattern, style in patterns if pattern.fullmatch(path)}
 
 
