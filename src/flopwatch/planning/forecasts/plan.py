@@ -184,7 +184,7 @@ def plan(
 
     batch = batch_for(cluster.gpus)
     notes = [*work.notes, *search.notes(cluster, batch)]
-    if work.heads and trainer.attention_kernel != "unfused" and not has_dtype(cluster.device, "bfloat16"):
+    if work.heads and trainer.attention_kernel in ("cudnn", "flash") and not has_dtype(cluster.device, "bfloat16"):
         notes.append(f"{cluster.device.name} is too old for the assumed attention kernel, so attention will be slower.")
     if given_batch is None:
         notes.append(

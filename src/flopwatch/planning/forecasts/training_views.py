@@ -23,6 +23,7 @@ _NEARLY_AS_FAST = 0.02
 _SMALL_LOSS = 0.05
 _ATTENTION = {
     "flash": "FlashAttention-2",
+    "flash1": "FlashAttention-1",
     "cudnn": "cuDNN attention or FlashAttention-3",
     "unfused": "unfused attention",
 }
