@@ -50,7 +50,7 @@ class Layout:
         return ways, get_args(Sharding).index(self.sharding), self.checkpointing != "none", self.vpp, self.micro_batch
 
     def __str__(self) -> str:
-        words = [self.sharding if self.dp * self.cp > 1 else ""]
+        words: list[str] = [self.sharding if self.dp * self.cp > 1 else ""]
         words[0] += f" with {self.replicas} replicas" if self.replicas > 1 else ""
         axes = ("dp", "tp", "pp", "vpp", "cp", "ep")
         words += [f"{name} {size}" for name in axes if (size := getattr(self, name)) > 1]

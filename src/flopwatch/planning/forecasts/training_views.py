@@ -257,7 +257,7 @@ def _nothing_fits(plan: Plan, closest: Forecast) -> Section:
     else:
         others = "a smaller model" if setup.is_adapted else "--lora"
     flags = f", or without {' '.join(plan.flags)}" if plan.flags else ""
-    advice = [Text(cure, "strong"), f"Or try it with {others}{flags}."]
+    advice: list[Block] = [Text(cure, "strong"), f"Or try it with {others}{flags}."]
     if closest.verdict == "tight":
         details = _details("No layout is sure to fit. This one is tight", closest)
         return details._replace(blocks=[*details.blocks, *advice])
