@@ -104,11 +104,10 @@ class _Splitter:
         style = self._style_of(kernel, is_forward, reads_split)
         kernel.is_split = reads_split or bool(style)
         # Such as the sum of a tied weight's two gradients.
-        is_of_split_weight = not is_forward and all(
-            each.value.is_split and not each.value.grows for each in kernel.reads
-        )
+        is_of_weight = not is_forward and not any(each.value.grows for each in (*kernel.reads, *kernel.writes))
+        is_of_split_weight = is_of_weight and any(each.value.is_split for each in kernel.reads)
         for access in kernel.writes:
-            access.value.is_split |= kernel.is_split or (is_of_split_weight and bool(kernel.reads))
+            access.value.is_split |= kernel.is_split or is_of_split_weight
         if not style:
             return
         result, given = _largest_growing(kernel.writes), _largest_growing(kernel.reads)
