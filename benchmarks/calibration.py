@@ -27,7 +27,7 @@ FEW_RUNS = 10
 """A family with fewer weighs less in proportion."""
 NUDGE, ROUNDS = 0.05, 2
 MATTERS = 0.02
-"""A family sets a constant if its median run changes by this share of a change in the constant."""
+"""A family sets a constant if a tenth of its runs change by this share of a change in the constant."""
 
 
 def priors():
@@ -41,6 +41,10 @@ def priors():
     return found
 
 
+def most_of(name):
+    return rate_table()[name].get("most", 1 if name.endswith("_share") else np.inf)
+
+
 class Problem:
     """The unknowns are the logarithms of each constant over its prior."""
 
@@ -51,8 +55,7 @@ class Problem:
         self.families = np.array([each["family"] for each in self.used + reserved])
         sizes = Counter(self.families)
         self.weights = np.array([1 / max(sizes[each], FEW_RUNS) for each in self.families])
-        self.most = np.array([-np.log(prior) if name.split(".")[0].endswith("_share") else np.inf
-                              for name, prior in self.priors.items()])  # fmt: skip
+        self.most = np.log([most_of(name.partition(".")[0]) / prior for name, prior in self.priors.items()])
 
     def constants(self, unknowns):
         return {name: prior * np.exp(each) for (name, prior), each in zip(self.priors.items(), unknowns, strict=True)}
@@ -77,10 +80,14 @@ class Problem:
         """By least squares that are weighted anew in each pass."""
         weights = self.weights * (self.families != left_out)
         weights /= weights.sum()
-        unknowns, pull = np.zeros(slopes.shape[1]), 2 * PULL * np.eye(slopes.shape[1])
+        unknowns, is_free = np.zeros(slopes.shape[1]), np.full(slopes.shape[1], True)
         for _ in range(50):
             weighted = slopes.T * weights / np.hypot(offsets + slopes @ unknowns, SMOOTH)
-            unknowns = np.minimum(np.linalg.solve(weighted @ slopes + pull, -weighted @ offsets), self.most)
+            free, rest = weighted[is_free], offsets + slopes[:, ~is_free] @ unknowns[~is_free]
+            pull = 2 * PULL * np.eye(is_free.sum())
+            unknowns[is_free] = np.linalg.solve(free @ slopes[:, is_free] + pull, -free @ rest)
+            is_free &= unknowns < self.most
+            unknowns = np.minimum(unknowns, self.most)
         return unknowns
 
     def set_on(self, slopes):
@@ -124,11 +131,11 @@ def write(constants, set_on, errors):
         resources.files("flopwatch").joinpath(path).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def main(rows=None):
+def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--write", action="store_true", help="change rates.json and errors.json")
     options = parser.parse_args()
-    rows = rows or published.read()
+    rows = published.read()
     problem = Problem(rows)
     unknowns = np.zeros(len(problem.priors))
     print("With the priors alone:", *scoring.table(rows, problem.predictions(unknowns, rows)), sep="\n")

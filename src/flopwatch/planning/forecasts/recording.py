@@ -28,7 +28,7 @@ from flopwatch.rules.families.contractions.attention import BACKWARD_KERNELS, FO
 from flopwatch.rules.tally import Entry
 from flopwatch.targets.checkpointing import repeated_blocks
 from flopwatch.targets.measuring import built_target, measure_built
-from flopwatch.targets.target import Request, Target
+from flopwatch.targets.target import MAX_TOKENS, Request, Target
 from flopwatch.targets.user_models import is_transformers_model
 from flopwatch.torch_internals.dispatch import Args, Kwargs, flat_tensors
 from flopwatch.torch_internals.tensors import has_storage, inner_tensors, key_of_storage
@@ -66,6 +66,8 @@ def record(name: str, is_fused: bool = True, as_planned: bool = False, run: Run 
         if not isinstance(model := target.model, nn.Module):
             raise InputError(f"A plan divides a model's layers, and {name} is no nn.Module. Name the module itself.")
         batch = _prime_for(model, request)
+        if (request.seq or 1) * batch > MAX_TOKENS:
+            raise InputError(f"A plan for this model takes up to {MAX_TOKENS // batch:,} tokens a sample. Lower --seq.")
         windows = stack.enter_context(_attention(model, is_fused))
         report = measure_built(name, target, replace(request, batch=batch), measure)
     sizes = _stored_bytes(stored.model) if stored.is_quantized else {}

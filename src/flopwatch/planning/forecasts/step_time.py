@@ -98,6 +98,7 @@ def spent_by(job: Job, stage: Stage) -> Spent:
         copied = 0.0
         if reduces_each:
             waits[0], sent = _exposed(job, reducing, backward), sent + reduced
+            once = last + _exposed(job, reducing - last, backward) - waits[0]
         else:
             once, once_sent = last + _exposed(job, reducing - last, backward / layout.vpp), reduced
         if layout.sharding != "ddp":
@@ -128,7 +129,7 @@ def spent_by(job: Job, stage: Stage) -> Spent:
         launch_wait=count * launch_wait,
         waits=[count * each for each in waits],
         once=once,
-        optimizer=moved / times.bandwidth + rate["step_seconds"],
+        optimizer=moved / times.bandwidth,
         macs=count * macs,
         sent=count * sent + once_sent + job.shared_gradient_bytes(stage),
     )

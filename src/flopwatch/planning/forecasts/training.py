@@ -206,7 +206,8 @@ def _forecast(model: Model, job: Job, setup: Setup, peaks: list[_Peak]) -> Forec
     waits = dict(zip(AXES, slowest.waits, strict=True))
     waits["data"] += max(each.once for each in spent)
     optimizer = max(each.optimizer for each in spent)
-    seconds = slowest.compute + sum(waits.values()) + bubble + optimizer
+    between = model.times.rate["step_seconds"]
+    seconds = slowest.compute + between + sum(waits.values()) + bubble + optimizer
     peak, worst_stage, memory = max(peaks, key=lambda each: each.bytes)
     rate, tokens = model.times.rate, model.work.tokens
     assert model.room is not None
@@ -217,8 +218,8 @@ def _forecast(model: Model, job: Job, setup: Setup, peaks: list[_Peak]) -> Forec
         setup=setup,
         layout=layout,
         micro_batches=job.micro_batches,
-        compute=slowest.compute,
-        launch_wait=slowest.launch_wait,
+        compute=slowest.compute + between,
+        launch_wait=slowest.launch_wait + between,
         communication_by_axis={axis: wait for axis, wait in waits.items() if wait},
         bubble=bubble,
         optimizer=optimizer,
