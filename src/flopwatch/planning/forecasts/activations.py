@@ -51,6 +51,10 @@ class Footprints:
         self._levels: dict[tuple[Unit, Recompute, bool], _Levels] = {}
         self._found: dict[tuple[Unit, Division, Recompute, bool], Activations] = {}
         self._given = _level(costs.work.given)
+        scores = [
+            each.value for kernel in costs.work.last.forward if "log_softmax" in kernel.op for each in kernel.writes
+        ]
+        self._split_scores = _level([each for each in scores if each.is_split][:1])
 
     def of(self, unit: Unit, division: Division, how: Recompute = "none", is_untied: bool = False) -> Activations:
         """`is_untied`: the units that share its weights are on other stages."""
@@ -59,7 +63,10 @@ class Footprints:
             if (levels := self._levels.get((unit, how, is_untied))) is None:
                 own, again = self._costs.rewritten(unit, how)
                 # Fused kernels are other code, which holds other tensors.
-                levels = _levels_of(own, again, self._held if own is unit else {}, is_untied, how == "selective")
+                held = self._held if own is unit else {}
+                # A compiler saves no result that backward does not read.
+                keeps_products = how == "selective" and not self._costs.trainer.compiled
+                levels = _levels_of(own, again, held, is_untied, keeps_products)
                 self._levels[unit, how, is_untied] = levels
             found = self._found[key] = _scaled(levels, self._factors(division))
         return found
@@ -67,6 +74,10 @@ class Footprints:
     def given(self, division: Division) -> float:
         """The inputs, and the model's buffers."""
         return _size(self._given, self._factors(division._replace(sequence_parallel=False)))
+
+    def split_scores(self, division: Division) -> float:
+        """One rank's part of the log-probabilities, if the vocabulary is split."""
+        return _size(self._split_scores, self._factors(division))
 
     def _factors(self, division: Division) -> tuple[float, ...]:
         tp, ep = division.tp, division.ep

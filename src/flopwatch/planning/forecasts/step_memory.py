@@ -180,8 +180,11 @@ class _Step:
         places = self._stage.places
         buffers = self._gathered + self._on_the_way(places[-1].block if places else None).arriving
         yield gradients, self._saved, last.forward, buffers
-        peak = _peak(last, collects)
+        job, peak = self._job, _peak(last, collects)
         yield gradients + peak.gradients, self._saved, peak.activations, buffers
+        if job.layout.tp > 1 and job.trainer.torch_native and not job.trainer.fused_loss:
+            # The backward of DTensor's cross-entropy holds three more such tensors at once.
+            yield gradients, self._saved, last.kept + 3 * job.footprints.split_scores(job.division), buffers
 
     def _in_blocks(self, gradients: float, collects: bool, is_first_backward: bool) -> Iterator[_Moment]:
         job = self._job
@@ -210,9 +213,10 @@ class _Step:
         if self._regathers:
             held = self._gradients * has_gradients
             yield held, first.kept, 0.0, root.copy + root.arriving + block.arriving
-            # The root's own gradients are copied into their buffer, and then reduced.
-            whole = sum(self._job.held(*self._stage.ends).trained) * self._job.weight_bytes
-            yield max(held, self._gradients - root.gradients) + max(whole, root.gradients), 0.0, 0.0, root.leaving
+            # The root's gradients are copied into their buffer, and the last of them outlives its reduction.
+            ends, size = self._job.held(*self._stage.ends), self._job.weight_bytes
+            own = max(sum(ends.trained) * size, ends.largest * size + root.gradients)
+            yield max(held, self._gradients - root.gradients) + own, 0.0, 0.0, root.leaving
 
     def _in_update(self) -> _Moment:
         job, gradients, updated = self._job, self._gradients, self._updated
