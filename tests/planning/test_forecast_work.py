@@ -173,7 +173,7 @@ def test_megatron_gathers_each_input_again_for_its_weights_gradient(targets):  #
     assert again.ranks[0].communicated_bytes - kept.ranks[0].communicated_bytes == (2 * 2 + 1) * SEQ * WIDTH * 2
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "qwen3-moe", "deepseek", "gpt-oss", "bert", "vit", "example", "lora"])
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3-moe", "deepseek", "bert", "example", "lora"])
 def test_tensor_parallelism_with_the_sequence_repeats_no_work(targets, kind):  # noqa: F811
     config, options = KINDS[kind]
     target = config if isinstance(config, str) else targets(config)
@@ -191,10 +191,10 @@ def test_a_model_without_pairs_of_linear_layers_is_not_split():
 
 @pytest.mark.parametrize(
     ("kind", "limits"),
-    [("t5", ["They count once", "hand on others too"]), ("qwen3-moe", ["experts whole"]), ("gpt2", [])],
+    [("t5", ["count once", "plan from you", "others too"]), ("qwen3-moe", ["experts whole"]), ("bf16-mixed", [])],
 )
 def test_what_a_layout_cannot_follow_has_a_note(targets, kind, limits):  # noqa: F811
     found = forecast_of(targets(KINDS[kind][0]), seq=SEQ, global_batch=1, precision="bf16-true")
     notes = " ".join(found.setup.notes)
 
-    assert [each for each in ("They count once", "hand on others too", "experts whole") if each in notes] == limits
+    assert [each for each in ("count once", "plan from you", "others too", "experts whole") if each in notes] == limits

@@ -119,14 +119,15 @@ class Model:
             trained = {each: each.numel * part(each) for each in weights if each.is_trained}
             frozen = {each: each.bytes * part(each) for each in weights if not each.is_trained}
             copied = {each for each in trained if not each.is_split}
-            reads = (each for unit in units for kernel in unit.forward if kernel.is_split for each in kernel.reads)
+            split = [kernel for unit in units for kernel in unit.forward if kernel.is_split]
+            read = {each.value.weight for kernel in split for each in kernel.reads}
             self._held[units, tp, ep] = Held(
                 trained=pair(trained),
                 frozen=pair(frozen),
                 castable=pair({each: size for each, size in frozen.items() if not each.is_quantized}),
                 largest=max(trained.values(), default=0),
                 copied=sum(each.numel for each in copied),
-                partial=sum(each.numel for each in copied & {access.value.weight for access in reads} if each),
+                partial=sum(each.numel for each in copied if each in read),
             )
         return self._held[units, tp, ep]
 

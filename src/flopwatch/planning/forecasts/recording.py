@@ -37,6 +37,10 @@ _PRIMES = [each for each in range(3, 200, 2) if all(each % factor for factor in 
 _ATTENTION = "flopwatch"
 _FIRST, _LAST = "(first)", "(last)"
 _MOST_FIXED_WORK = 0.01
+_NO_PLAN = (
+    "This model has no tensor-parallel plan for its blocks. A layout with --tp splits them as Megatron would, and "
+    "needs such a plan from you."
+)
 
 Run = Callable[[Any, Any, Mapping[str, Any], Options, Callable[[], Iterable[Observer]]], Report]
 """Counts a step of a model and its inputs, with more observers."""
@@ -92,8 +96,10 @@ def record(name: str, is_fused: bool = True, as_planned: bool = False, run: Run 
         notes=(*_notes(report, stored), *tapes[0].notes),
     )
     _check_growth(work)
-    fault = split(work, _plan_of(model), as_planned)
-    return replace(work, cannot_split=fault, notes=(*work.notes, *_limits_of(work)))
+    plan = _plan_of(model)
+    fault = split(work, plan, as_planned)
+    is_derived = as_planned and not fault and not any("*" in pattern for pattern in plan)
+    return replace(work, cannot_split=fault, notes=(*work.notes, *[_NO_PLAN] * is_derived, *_limits_of(work)))
 
 
 def _limits_of(work: Work) -> Iterator[str]:
