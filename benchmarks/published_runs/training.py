@@ -21,7 +21,7 @@ TRAINERS = {
     "Transformer Engine|NeMo|Bridge|Core|Primus": FRAMEWORKS["megatron"],
     # Before Transformer Engine: fused norms, activations and softmax, and gradients reduced after backward.
     "Megatron": replace(FRAMEWORKS["megatron"], fused_loss=False, overlap_data=False, attention_kernel="flash"),
-    "torchtitan": replace(EAGER, keeps_gathered_inputs=True),
+    "torchtitan": replace(FRAMEWORKS["torchtitan"], fused_loss=False),  # Most of its runs compiled only the blocks.
     # Its runs name no version of FlashAttention. Their times at long lengths are those of the first.
     "Composer": replace(EAGER, fused_loss=True, attention_kernel="flash1"),
     "nanotron": replace(EAGER, fused_kernels=True, balanced_stages=True),
