@@ -39,6 +39,7 @@ def analysis_of(row, efficiencies):
         n_head=config.get("num_attention_heads") or config["n_head"],
         hidden_dim=width,
         vocab_size=config["vocab_size"],
+        max_seq_len=row["seq"] + row.get("output_tokens", 0),
         num_key_value_heads=config.get("num_key_value_heads"),
         expansion_ratio=inner / width,
         model_type="gpt2" if config["model_type"] == "gpt2" else "llama",
