@@ -10,7 +10,7 @@ from flopwatch.hardware.precisions import Precision, has_dtype
 from flopwatch.planning.forecasts.layout import FRAMEWORKS, Layout, Trainer
 from flopwatch.planning.forecasts.plan import models_of
 from flopwatch.planning.forecasts.recording import record
-from flopwatch.planning.forecasts.search import divisors
+from flopwatch.planning.forecasts.sizes import divisors
 from flopwatch.planning.forecasts.training import fits, forecast
 
 EAGER = Trainer(fused_kernels=False, fused_loss=False, attention_kernel="flash")

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from flopwatch.planning.comparing.table import Comparison
     from flopwatch.planning.fitting.fit import fit
     from flopwatch.planning.forecasts.plan import Plan, plan
+    from flopwatch.planning.forecasts.serving import ServingForecast
+    from flopwatch.planning.forecasts.serving_plan import ServingPlan
     from flopwatch.planning.forecasts.training import Forecast
     from flopwatch.planning.formulas.deriving import formula
     from flopwatch.planning.formulas.formula import Formula
@@ -51,6 +53,8 @@ __all__ = [
     "Plan",
     "Profiler",
     "Report",
+    "ServingForecast",
+    "ServingPlan",
     "TensorSpec",
     "TrainingCost",
     "UncountedError",
@@ -103,6 +107,8 @@ _HOMES = {
     "plan": "planning.forecasts.plan",
     "Plan": "planning.forecasts.plan",
     "Forecast": "planning.forecasts.training",
+    "ServingPlan": "planning.forecasts.serving_plan",
+    "ServingForecast": "planning.forecasts.serving",
     "formula": "planning.formulas.deriving",
     "Formula": "planning.formulas.formula",
     "fits": "planning.budget",

@@ -32,10 +32,10 @@ def test_every_command_has_help(name):
     assert result.out.startswith(f"usage: flopwatch {name}")
 
 
-@pytest.mark.parametrize("name", ["count", "profile", "show", "diff", "compare"])
+@pytest.mark.parametrize("name", ["count", "profile", "show", "diff", "compare", "plan"])
 def test_every_flag_is_documented(name):
     page = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
-    flags = {word.strip("[],;:.") for word in run(f"{name} --help").out.split() if word.lstrip("[").startswith("--")}
+    flags = {word.strip("[],;:.)") for word in run(f"{name} --help").out.split() if word.lstrip("[").startswith("--")}
 
     assert [flag for flag in flags if flag not in page] == []
 

@@ -41,6 +41,12 @@ def test_a_group_uses_the_ports_of_the_gpus_that_it_has_in_each_node():
     assert spread == pytest.approx(size * 3 / 4 / (50e9 * 0.73), rel=0.02)
 
 
+@pytest.mark.parametrize("size", [2, 3, 4, 6, 8, 12, 24])
+def test_a_group_is_as_slow_as_the_one_that_is_spread_over_most_nodes(size):
+    spread = max(len({rank // 8 for rank in range(start, start + size)}) for start in range(0, 24, size))
+    assert Times(cluster_of("24xh100-sxm")).nodes_of(Group(size)) == spread
+
+
 def test_a_pair_in_a_mesh_has_one_of_its_seven_links():
     times, size = Times(cluster_of("8xmi300x")), 2**36
     pair, eight = (times.collective("all-gather", size, Group(each)) for each in (2, 8))

@@ -179,7 +179,7 @@ def test_only_ranks_with_other_requests_exchange_tokens(steps):
     def waits(**layout):
         return service(steps("experts"), **layout).forecast(64).token_parts.get("communication", 0)
 
-    assert waits(tp=4, ep=4) == waits(tp=4)
+    assert waits(tp=4, ep=4) == waits(tp=4) > 0
     assert waits(ep=4) > waits(replicas=4) == 0
 
 

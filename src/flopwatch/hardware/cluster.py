@@ -44,6 +44,10 @@ class Cluster:
     def nodes(self) -> int:
         return -(-self.gpus // self.gpus_per_node)
 
+    def stays_in_a_node(self, ranks: int) -> bool:
+        """Whether every group of so many neighbours does."""
+        return min(self.gpus, self.gpus_per_node) % ranks == 0
+
     def __str__(self) -> str:
         return f"{self.gpus:,} x {self.device.name}"
 

@@ -13,7 +13,7 @@ from flopwatch.planning.forecasts.work import Kernel, Unit, Value
 _Level = tuple[int, ...]
 """Bytes that are alive together, apart for each way in which a layout scales them: see `_place`."""
 
-_FIXED, _GRADIENTS, _PLACES = 3, 7, 11
+_FIXED, _GRADIENTS, _PLACES = 4, 8, 12
 
 
 class Peak(NamedTuple):
@@ -85,12 +85,12 @@ class Footprints:
         apart = grown / tp if division.sequence_parallel else grown
         gathered = grown if self._costs.trainer.keeps_gathered_inputs else apart
         fixed = (1, 1 / tp, 1 / ep, 1 / tp / ep)
-        return (apart, gathered, grown / tp, *fixed, *fixed)
+        return (apart, gathered, grown, grown / tp, *fixed, *fixed)
 
 
 def _place(value: Value, is_of_backward: bool = False) -> int:
     if value.grows:
-        return 2 if value.is_split else int(value.is_gathered)
+        return 3 if value.is_split else 2 if value.stays_whole else int(value.is_gathered)
     start = _GRADIENTS if is_of_backward and value.weight is None else _FIXED
     return start + value.is_split + 2 * value.is_expert
 

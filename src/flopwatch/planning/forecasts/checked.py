@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from flopwatch.planning.forecasts.layout import Layout, Trainer
 from flopwatch.planning.forecasts.times import Group, Times
+from flopwatch.planning.forecasts.work import Work
 
 _CHECKED_ARCHITECTURES = ("sm80", "sm90", "sm100")
 _MOST_GPUS = 3072
@@ -71,8 +72,20 @@ def cluster_warnings(times: Times, tp: int, ep: int) -> list[str]:
     return found
 
 
-def warnings_for(layout: Layout, times: Times, trainer: Trainer) -> tuple[str, ...]:
+def warnings_for(layout: Layout, times: Times, trainer: Trainer, work: Work, dtype: str) -> tuple[str, ...]:
+    """`dtype` is that of the products."""
     found = cluster_warnings(times, layout.tp, layout.ep)
+    if not work.tokens:
+        found.append("Every checked run was of a language model, so the error for this model is not known.")
+    if dtype == "float32":
+        found.append("No checked run multiplied in float32.")
+    if layout.cp > 1 and not work.attends_in_each_block:
+        found.append(
+            "Some blocks have no attention, and their tokens are taken to divide among the context-parallel ranks "
+            "with no traffic. A recurrent layer would need some."
+        )
+    if layout.tp > 1 and work.experts:
+        found.append("No checked run had both experts and tensor parallelism.")
     if layout.gpus > _MOST_GPUS:
         found.append(f"The largest checked run had {_MOST_GPUS:,} GPUs. Failures and slow ranks are not forecast.")
     if layout.sharding in ("zero3", "hsdp"):

@@ -117,7 +117,7 @@ class Costs:
         else:
             pieces = division.cp if trainer.context_exchange == "ring" else 1
             name = trainer.attention_kernel
-            moved, keys = sum(reads) + sum(writes), kernel.keys / pieces
+            moved, keys = sum(reads) + sum(writes), min(kernel.keys, kernel.sequence / pieces)
             device = times.attention(macs * kernel.unmasked, moved, keys, kernel.head_width, kernel.dtype, name)
             device /= rate["ring_share"] if pieces > 1 else 1.0
             if division.cp > 1:
@@ -160,7 +160,9 @@ class Costs:
 
     def _collectives(self, kernel: Kernel, division: Division) -> Iterable[tuple[str, Collective, float, Group]]:
         tp, is_apart = division.tp, division.sequence_parallel
-        for axis, kind, size in kernel.exchanges:
+        for axis, kind, size, routed in kernel.exchanges:
+            if routed and is_apart and division.ep > 1:  # Ranks gather what the all-to-all has brought them.
+                size = routed
             grows = size % self.work.batch == 0
             payload = size // self.work.batch * division.micro_batch / division.cp if grows else size
             if axis == "expert":

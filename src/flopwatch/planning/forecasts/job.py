@@ -144,6 +144,10 @@ class Job:
         self.shards = layout.dp * layout.cp // layout.replicas
         self.groups = (Group(self.shards, layout.tp), Group(self.shards // layout.ep, layout.tp * layout.ep))
         self.replicas = Group(layout.replicas, layout.tp * self.shards)
+        self.regathers = layout.gathers_weights and layout.pp == 1
+        """For each micro-batch. In a pipeline each would wait for that, so there weights stay gathered."""
+        self.reduces_each = self.regathers or (layout.sharding == "zero2" and layout.pp == 1)
+        """Likewise, a pipeline reduces its gradients once."""
 
         precision = model.precision
         computed = precision.autocast or precision.weights
@@ -183,17 +187,21 @@ class Job:
     def shard(self, pair: tuple[float, float]) -> float:
         return pair[0] / self.groups[0].size + pair[1] / self.groups[1].size
 
-    def shared_gradient_bytes(self, stage: Stage) -> float:
-        """What a step all-reduces for weights that other tensor-parallel ranks, or another stage, also hold."""
-        layout, size = self.layout, 0.0
-        if layout.tp > 1:
-            parts = self.parts(stage)
-            size = sum((held.copied if layout.sequence_parallel else held.partial) * count for held, count in parts)
-            # Transformers and FSDP add them up as they appear, and Megatron does so once.
-            is_each_time = self.trainer.plan_as_written or (layout.gathers_weights and layout.pp == 1)
-            size *= self.micro_batches * self.weight_bytes if is_each_time else self.gradient_bytes
-        if layout.pp > 1 and stage.ends:
-            first, last = self.work.first, self.work.last
-            tied = sum(self.held(first).trained) + sum(self.held(last).trained) - sum(self.held(first, last).trained)
-            size += tied * self.gradient_bytes / (self.shards if layout.gathers_weights else 1)
-        return size
+    def copied_gradient_bytes(self, stage: Stage) -> float:
+        """What a step all-reduces for weights that the other tensor-parallel ranks also hold."""
+        layout = self.layout
+        if layout.tp == 1:
+            return 0.0
+        parts = self.parts(stage)
+        size = sum((held.copied if layout.sequence_parallel else held.partial) * count for held, count in parts)
+        # Transformers and FSDP add them up as they appear, and Megatron does so once.
+        is_each_time = self.trainer.plan_as_written or self.regathers
+        return size * (self.micro_batches * self.weight_bytes if is_each_time else self.gradient_bytes)
+
+    def tied_gradient_bytes(self, stage: Stage) -> float:
+        """What a step all-reduces for weights that both ends of a pipeline hold."""
+        if not stage.ends:
+            return 0.0
+        first, last = self.work.first, self.work.last
+        tied = sum(self.held(first).trained) + sum(self.held(last).trained) - sum(self.held(first, last).trained)
+        return tied * self.gradient_bytes / (self.shards if self.layout.gathers_weights else 1)

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from flopwatch.errors import InputError, did_you_mean
 from flopwatch.planning.forecasts.rewriting import Recompute
 from flopwatch.planning.forecasts.work import Unit, Work
 from flopwatch.targets.notation import parse_length, parse_share
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+_Settings = TypeVar("_Settings", bound="DataclassInstance")
 
 Sharding = Literal["ddp", "zero1", "zero2", "zero3", "fsdp", "hsdp"]
 
@@ -149,13 +154,15 @@ def flags_of(fixed: Mapping[str, Any]) -> tuple[str, ...]:
     )
 
 
-def trainer_for(framework: str | None, given: dict[str, Any]) -> Trainer:
-    """Takes its settings out of `given`."""
+def settings_for(
+    framework: str | None, given: dict[str, Any], usual: _Settings, presets: Mapping[str, _Settings], when: str = ""
+) -> _Settings:
+    """A trainer's or an engine's, with the single ones that it takes out of `given`. `when` begins a refusal."""
     name = None if framework is None else str(framework).strip().lower()
-    if name is not None and name not in FRAMEWORKS:
-        hint = did_you_mean(name, FRAMEWORKS)
-        raise InputError(f"--framework takes {', '.join(FRAMEWORKS)}, not {framework!r:.80}.{hint}")
-    return replace(FRAMEWORKS[name] if name else Trainer(), **checked(Trainer, given))
+    if name is not None and name not in presets:
+        hint = did_you_mean(name, presets)
+        raise InputError(f"{when}--framework takes {', '.join(presets)}, not {framework!r:.80}.{hint}")
+    return replace(presets[name] if name else usual, **checked(type(usual), given))
 
 
 def undivided(part: int, flag: str, whole: int, what: str) -> str:

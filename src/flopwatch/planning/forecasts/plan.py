@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cache
 from typing import Any, Literal, overload
 
 from flopwatch.errors import InputError, did_you_mean
-from flopwatch.hardware.cluster import cluster_of
+from flopwatch.hardware.cluster import Cluster, cluster_of
 from flopwatch.hardware.precisions import PRECISIONS, Precision, check_precision, has_dtype, precision_named
 from flopwatch.planning.forecasts import training_views
 from flopwatch.planning.forecasts.job import Model
-from flopwatch.planning.forecasts.layout import Layout, Trainer, checked, flags_of, trainer_for
+from flopwatch.planning.forecasts.layout import FRAMEWORKS, Layout, Trainer, checked, flags_of, settings_for
+from flopwatch.planning.forecasts.ranking import Ranking
 from flopwatch.planning.forecasts.search import Search, check_flags
 from flopwatch.planning.forecasts.serving_plan import SERVING_ONLY, ServingPlan, plan_serving
 from flopwatch.planning.forecasts.times import Times
 from flopwatch.planning.forecasts.training import Forecast, Setup, setup_of
-from flopwatch.planning.forecasts.views import TOP, Shown
+from flopwatch.planning.forecasts.views import TOP
 from flopwatch.planning.forecasts.work import Work
 from flopwatch.render.document import Section
 from flopwatch.report.records import Hardware
@@ -51,31 +52,13 @@ _PRICE = re.compile(r"[$€£¥]? *([0-9]+\.?[0-9]*) *(?:[$€]|usd|eur)? *(?:/ 
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Plan(Shown, Sequence[Forecast]):
+class Plan(Ranking[Forecast]):
     """The forecasts of the layouts that fit, the fastest first."""
 
-    forecasts: tuple[Forecast, ...]
     setup: Setup
-    flags: tuple[str, ...] = ()
-    """Those that fixed a part of the layout."""
-    closest: Forecast | None = None
-    """Where nothing fits: the layout that needs least memory."""
-    smallest_cluster: int | None = None
-    """Where nothing fits: the fewest such GPUs on which something would. None if more would not help."""
 
-    @overload
-    def __getitem__(self, index: int) -> Forecast: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Forecast]: ...
-    def __getitem__(self, index: int | slice) -> Forecast | Sequence[Forecast]:
-        if not self.forecasts and not isinstance(index, slice):
-            cure = f" It needs {self.smallest_cluster:,} such GPUs." if self.smallest_cluster else ""
-            job = f"{self.setup.target} fits on {self.setup.cluster}"
-            raise IndexError(f"No layout of {job}.{cure} Print the plan to see why.")
-        return self.forecasts[index]
-
-    def __len__(self) -> int:
-        return len(self.forecasts)
+    def _job(self) -> tuple[str, Cluster]:
+        return self.setup.target, self.setup.cluster
 
     def sections(self, top: int = TOP) -> list[Section]:
         return training_views.plan_sections(self, top)
@@ -152,7 +135,7 @@ def plan(
     known = [*OF_MODEL, *(each.name for record in (Layout, Trainer) for each in fields(record))]
     if unknown := sorted(options.keys() - known):
         raise InputError(f"plan takes no {unknown[0]!r}.{did_you_mean(unknown[0], [*known, 'global_batch'])}")
-    fixed, trainer = checked(Layout, options), trainer_for(framework, options)
+    fixed, trainer = checked(Layout, options), settings_for(framework, options, Trainer(), FRAMEWORKS)
     framework = framework and framework.strip().lower()
     usual = "bf16-master" if has_dtype(cluster.device, "bfloat16") else "16-mixed"
     precision = usual if precision is None else precision_named(precision)

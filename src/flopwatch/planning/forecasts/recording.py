@@ -390,6 +390,7 @@ class _Tape(Observer):
         band = Band(before=before, after=0 if is_causal else before, from_end=True)
         kernel.unmasked = band.pairs(query[length], key[length]) / max(query[length] * key[length], 1)
         kernel.keys, kernel.head_width = min(key[length], window or key[length]), query[-1]
+        kernel.sequence = key[length]
         self.heads = (math.gcd(self.heads[0] or 0, query[heads]), math.gcd(self.heads[1] or 0, key[heads]))
 
 

@@ -9,16 +9,16 @@ from itertools import product
 from typing import Any
 
 from flopwatch.errors import InputError
-from flopwatch.hardware.cluster import MOST_GPUS, Cluster
+from flopwatch.hardware.cluster import Cluster
 from flopwatch.planning.forecasts.job import Model
 from flopwatch.planning.forecasts.launching import LAUNCHERS
 from flopwatch.planning.forecasts.layout import Layout, expert_fault, fault_of, flags_of, tensor_fault, undivided
+from flopwatch.planning.forecasts.sizes import divisors, fewest_gpus
 from flopwatch.planning.forecasts.training import Forecast, Setup, fits, forecast, forecast_if_it_fits
 from flopwatch.planning.forecasts.work import Work
 
 _AXES = ("tp", "cp", "pp", "dp")
 _MOST_TP, _MOST_PP, _MOST_MICRO_BATCH = 8, 64, 512
-_MOST_SIZES = 40
 _LEAST_TOKENS = 2048
 """Context parallelism is not tried where it would leave a rank fewer."""
 
@@ -29,11 +29,6 @@ _CHOICES = {
     "transformers": (("ddp", "zero1", "zero2", "fsdp", "hsdp"), ("none", "full")),
 }
 """The sharding and the checkpointing that each framework offers, the latter from the least to the most."""
-
-
-def divisors(number: int) -> list[int]:
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
 
 
 def check_flags(fixed: Mapping[str, Any], gpus: int, global_batch: int | None) -> None:
@@ -163,7 +158,7 @@ class Search:
     def _meshes(self, cluster: Cluster) -> Iterator[dict[str, int]]:
         """Those that the model allows, the plainest first."""
         work, sizes = self.model.work, divisors(cluster.gpus)
-        tps = self._choose("tp", (each for each in sizes if each <= min(cluster.gpus_per_node, _MOST_TP)))
+        tps = self._choose("tp", (each for each in sizes if each <= _MOST_TP and cluster.stays_in_a_node(each)))
         cps = self._choose("cp", (each for each in sizes if each == 1 or (work.tokens or 0) >= each * _LEAST_TOKENS))
         most_pp = 1 if self._framework == "transformers" else _MOST_PP
         pps = self._choose("pp", (each for each in sizes if each <= most_pp))
@@ -230,23 +225,3 @@ def _sizes(work: Work) -> str:
 def _multiples(step: int, near: int) -> str:
     below = near // step * step
     return f"A batch of {below:,} or {below + step:,}" if below else f"A batch of {step:,}"
-
-
-def fewest_gpus(gpus: int, per_node: int, has_room: Callable[[int], bool], unit: int = 1) -> int | None:
-    """More than `gpus`, a multiple of `unit`, and whole nodes past one.
-
-    Sizes that divide badly may fail, so each is tried in its turn. Where there are too many, only the rounder ones are.
-    """
-    step = math.lcm(per_node, unit)
-    starts = {step, math.lcm(step, gpus)}  # The user's own size may be what divides the batch.
-    doubled = sorted({start << power for start in starts for power in range(MOST_GPUS.bit_length())})
-    enough = next((each for each in doubled if gpus < each <= MOST_GPUS and has_room(each)), None)
-    if enough is None:
-        return None
-    sizes = [each for each in range(unit, enough, unit) if each > gpus and (each < per_node or each % step == 0)]
-    if len(sizes) > _MOST_SIZES:
-        sizes = [each for each in sizes if 2 * each > enough]
-    while len(sizes) > _MOST_SIZES:
-        step *= 2
-        sizes = [each for each in sizes if each % step == 0]
-    return next(filter(has_room, sizes), enough)

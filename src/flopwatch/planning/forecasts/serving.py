@@ -169,4 +169,6 @@ class Service(Server):
             "eager launches, whose time depends on the host's CPU": not self.engine.cuda_graphs,
         }
         found += [f"No checked serving run had {what}." for what, is_used in unchecked.items() if is_used]
+        if layout.groups > 1 and self.engine.continuous_batching:
+            found.append("Groups that share experts are taken to read their prompts in the same steps.")
         return tuple(found)

@@ -180,10 +180,9 @@ class Server:
                     if has_four_bits and macs > 1.5 * elements:  # Past one row, the weight is written out in 16 bits.
                         unpacking += times.moving(4 * elements)
             if dtype in ("fp8", "fp4") and not engine.fused_quantization:
-                found = {"host": 2.0, "other": times.moving(1.5 * given)}
-        if (
-            kernel.is_expert and engine.grouped_experts and engine.fused_kernels
-        ):  # It lays out its groups, and its rows.
+                found = {"host": 2.0, "other": times.moving(given + given / 2)}  # Read in 16 bits, written in 8.
+        # A grouped product first lays out its groups, and its rows.
+        if kernel.is_expert and engine.grouped_experts and engine.fused_kernels:
             found |= {"host": found["host"] + 2, "other": found.get("other", 0.0) + 2 * times.moving(0)}
         return found | {"products": times.product(macs, moved, written / 2, dtype, share) + unpacking}
 
@@ -202,7 +201,7 @@ class Server:
     def _waits(self, kernel: Kernel, scale: float) -> list[float]:
         """Ranks that hold the same tokens need no all-to-all: their all-reduce adds up the experts' results."""
         layout, steps, found = self.layout, self.steps, []
-        for axis, kind, size in kernel.exchanges:
+        for axis, kind, size, _ in kernel.exchanges:
             if kind == "reduce":
                 found.append(self._all_reduce(size * scale))
             elif axis == "expert" and layout.groups > 1:

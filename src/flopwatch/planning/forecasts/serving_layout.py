@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
-from flopwatch.errors import InputError, did_you_mean
-from flopwatch.planning.forecasts.layout import checked, expert_fault, tensor_fault, undivided
+from flopwatch.planning.forecasts.layout import expert_fault, tensor_fault, undivided
 from flopwatch.planning.forecasts.work import Work
 
 
@@ -80,15 +79,6 @@ ENGINES = {
         paged_cache=False,
     ),
 }
-
-
-def engine_for(framework: str | None, given: dict[str, Any]) -> Engine:
-    """Takes its settings out of `given`."""
-    name = None if framework is None else str(framework).strip().lower()
-    if name is not None and name not in ENGINES:
-        hint = did_you_mean(name, ENGINES)
-        raise InputError(f"With --serve, --framework takes {', '.join(ENGINES)}, not {framework!r:.80}.{hint}")
-    return replace(ENGINES[name] if name else Engine(), **checked(Engine, given))
 
 
 def fault_of(layout: ServingLayout, work: Work) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from flopwatch.planning.forecasts.serving import ServingForecast
 from flopwatch.planning.forecasts.serving_views import title_of
+from flopwatch.planning.forecasts.views import around_plots
 from flopwatch.render import units
 from flopwatch.render.html import plots_page
 from flopwatch.render.html.axes import value_axis
@@ -19,9 +20,7 @@ _COLOURS = (0, 1, 2, 3, 5, 6, 7, 8)
 
 
 def page_of(plan: ServingPlan, top: int) -> str:
-    job, *others, trust = plan.sections(top)
-    # The errors stand above the plots, so that nobody takes their dots for measurements.
-    lead = job._replace(title="The job and the cluster", blocks=[*job.blocks, *trust.blocks])
+    lead, others = around_plots(plan.sections(top))
     curves = [each.by_batch for each in plan[: min(top, len(_COLOURS))]] if plan.closest is None else [(plan.closest,)]
     pace = _plot(curves, lambda each: 1 / each.token_seconds, "Tokens a second for one request", units.count)
     memory = _plot(curves, lambda each: each.peak_bytes, "Memory of the worst rank", units.size)

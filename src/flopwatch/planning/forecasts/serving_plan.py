@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, overload
+from typing import Any
 
 from flopwatch.errors import InputError, did_you_mean
 from flopwatch.hardware.cluster import Cluster
 from flopwatch.hardware.precisions import check_precision, has_dtype, precision_named
 from flopwatch.planning.forecasts import serving_views
-from flopwatch.planning.forecasts.layout import Layout, Trainer, checked, flags_of
+from flopwatch.planning.forecasts.layout import Layout, Trainer, checked, flags_of, settings_for
+from flopwatch.planning.forecasts.ranking import Ranking
 from flopwatch.planning.forecasts.serving import MOST_REQUESTS, ServingForecast
-from flopwatch.planning.forecasts.serving_layout import Engine, ServingLayout, engine_for
+from flopwatch.planning.forecasts.serving_layout import ENGINES, Engine, ServingLayout
 from flopwatch.planning.forecasts.serving_search import ServingSearch, check_flags
-from flopwatch.planning.forecasts.views import TOP, Shown
+from flopwatch.planning.forecasts.views import TOP
 from flopwatch.render.document import Section
 from flopwatch.targets.notation import parse_length
 
@@ -24,8 +24,8 @@ PROMPT_TOKENS, OUTPUT_TOKENS = 512, 256
 SERVING_ONLY = ("batch", "output_tokens", *(each.name for each in fields(Engine) if each.name != "fused_kernels"))
 
 _UNCHECKED = (
-    "All requests are taken to be alike, and to share no prefix. No published run checks the memory, or the first "
-    "token's time under continuous batching, where a queue often makes it several times as long."
+    "All requests are taken to be alike, to be text alone, and to share no prefix. No published run checks the memory, "
+    "or the first token's time under continuous batching, where a queue often makes it several times as long."
 )
 _OF_MODEL = ("settings", "trust_remote_code", "quantize")
 _TRAINING_ONLY = (
@@ -42,10 +42,9 @@ _INSTEAD = {
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class ServingPlan(Shown, Sequence[ServingForecast]):
+class ServingPlan(Ranking[ServingForecast]):
     """The forecasts of the layouts that fit, with the most tokens a second first."""
 
-    forecasts: tuple[ServingForecast, ...]
     target: str
     cluster: Cluster
     engine: Engine
@@ -58,25 +57,9 @@ class ServingPlan(Shown, Sequence[ServingForecast]):
     recipe: tuple[str, ...]
     notes: tuple[str, ...]
     price: float | None = None
-    flags: tuple[str, ...] = ()
-    """Those that fixed a part of the layout."""
-    closest: ServingForecast | None = None
-    """Where nothing fits: the layout that needs least memory."""
-    smallest_cluster: int | None = None
-    """Where nothing fits: the fewest such GPUs on which something would. None if more would not help."""
 
-    @overload
-    def __getitem__(self, index: int) -> ServingForecast: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[ServingForecast]: ...
-    def __getitem__(self, index: int | slice) -> ServingForecast | Sequence[ServingForecast]:
-        if not self.forecasts and not isinstance(index, slice):
-            cure = f" It needs {self.smallest_cluster:,} such GPUs." if self.smallest_cluster else ""
-            raise IndexError(f"No layout of {self.target} fits on {self.cluster}.{cure} Print the plan to see why.")
-        return self.forecasts[index]
-
-    def __len__(self) -> int:
-        return len(self.forecasts)
+    def _job(self) -> tuple[str, Cluster]:
+        return self.target, self.cluster
 
     def sections(self, top: int = TOP) -> list[Section]:
         return serving_views.plan_sections(self, top)
@@ -103,7 +86,8 @@ def plan_serving(
     options: dict[str, Any],
 ) -> ServingPlan:
     """`options` are the other keywords of `plan`."""
-    fixed, engine = checked(ServingLayout, options), engine_for(framework, options)
+    fixed = checked(ServingLayout, options)
+    engine = settings_for(framework, options, Engine(), ENGINES, "With --serve, ")
     batch, output_tokens = (_whole(options.pop(name, None), name) for name in ("batch", "output_tokens"))
     of_model = {name: options.pop(name) for name in _OF_MODEL if name in options}
     _refuse(options)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from flopwatch.errors import InputError
 from flopwatch.hardware.cluster import Cluster
 from flopwatch.planning.forecasts.layout import flags_of, tensor_fault, undivided
-from flopwatch.planning.forecasts.search import divisors, fewest_gpus
 from flopwatch.planning.forecasts.serving import Service, ServingForecast
 from flopwatch.planning.forecasts.serving_layout import Engine, ServingLayout, fault_of
+from flopwatch.planning.forecasts.sizes import divisors, fewest_gpus
 from flopwatch.planning.forecasts.times import Times
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class ServingSearch:
     def _layouts(self, cluster: Cluster) -> Iterator[ServingLayout]:
         work, sizes = self._steps.decode, divisors(cluster.gpus)
         choices = {
-            "tp": [each for each in sizes if each <= cluster.gpus_per_node and not tensor_fault(work, each, True)],
+            "tp": [each for each in sizes if cluster.stays_in_a_node(each) and not tensor_fault(work, each, True)],
             "ep": [each for each in sizes if (work.experts or 1) % each == 0],
             "pp": [each for each in sizes if each <= len(work.blocks)],
         }

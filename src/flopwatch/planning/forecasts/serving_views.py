@@ -6,10 +6,18 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from flopwatch.hardware.cluster import MOST_GPUS
 from flopwatch.hardware.room import room_on
 from flopwatch.planning.forecasts.serving import TOKEN_PARTS, ServingForecast
-from flopwatch.planning.forecasts.views import caveat_cells, caveats, cluster_dict, memory_table
+from flopwatch.planning.forecasts.views import (
+    caveat_cells,
+    caveat_dict,
+    caveats,
+    cluster_dict,
+    cures,
+    marked_warnings,
+    memory_table,
+    settings_words,
+)
 from flopwatch.render import units
 from flopwatch.render.cluster import cluster_facts
 from flopwatch.render.document import Block, Cell, Fact, Section, Table, Text
@@ -27,7 +35,6 @@ _SETTINGS = {
     "grouped_experts": ("", "no grouped products for experts"),
     "paged_cache": ("a cache that is not copied", "a cache that each step copies"),
 }
-"""The words for a setting that is on, and for one that is off."""
 
 _LIMITS = {
     "matmuls": ("Matmuls", "At a small batch they wait for their weights: --quantize or a larger --tp lowers that."),
@@ -51,8 +58,7 @@ def plan_sections(plan: ServingPlan, top: int) -> list[Section]:
     if (closest := plan.closest) is not None:
         return [_job(plan), _nothing_fits(plan, closest), caveats(closest.errors, closest.warnings, plan.notes)]
     best, shown = plan[0], plan[:top]
-    others = dict.fromkeys(text for each in shown for text in each.warnings if text not in best.warnings)
-    warnings = [*best.warnings, *(f"For the rows marked *: {each}" for each in others)]
+    warnings = marked_warnings([each.warnings for each in shown])
     return [
         _job(plan),
         *([_ranking(plan, shown)] if len(plan) > 1 else []),
@@ -68,7 +74,7 @@ _LEGEND = "Batch is the requests that the whole cluster works on at once. Memory
 def _job(plan: ServingPlan) -> Section:
     engine = plan.engine
     usual = f"as {plan.framework} usually runs" if plan.framework else "a well-tuned one is assumed"
-    words = [on if getattr(engine, name) else off for name, (on, off) in _SETTINGS.items()]
+    words = settings_words(engine, _SETTINGS)
     words += [f"{engine.dequantization} dequantization"] * any(
         "weights" in each or "experts" in each for each in plan.recipe if "fp8" not in each
     )
@@ -77,7 +83,7 @@ def _job(plan: ServingPlan) -> Section:
         Fact("A request", f"{units.plural(plan.seq, 'token')} in, {plan.output_tokens:,} out"),
         Fact("Recipe", ", ".join([*plan.recipe, *["an fp8 KV cache"] * (engine.kv_cache == "fp8")])),
         *cluster_facts(plan.cluster),
-        Fact("Engine", f"{usual}: {', '.join(filter(None, words))}"),
+        Fact("Engine", f"{usual}: {', '.join(words)}"),
     ]
     return Section(title_of(plan), [facts])
 
@@ -148,19 +154,14 @@ def _memory_facts(plan: ServingPlan, forecast: ServingForecast) -> list[Fact]:
 
 
 def _nothing_fits(plan: ServingPlan, closest: ServingForecast) -> Section:
-    if plan.smallest_cluster:
-        cure = f"The smallest cluster on which a layout fits has {plan.smallest_cluster:,} such GPUs."
-    else:
-        cure = f"No cluster of up to {MOST_GPUS:,} such GPUs would help."
     if closest.most_requests:
         others = f"--batch {closest.most_requests}"
     else:
         others = "fewer bits (--quantize)" if closest.memory["weights"] > closest.fits_up_to else "a shorter --seq"
-    flags = f", or without {' '.join(plan.flags)}" if plan.flags else ""
     facts = [Fact("Closest", f"{closest.layout}, for {units.plural(closest.batch, 'request')}")]
-    blocks: list[Block] = [[*facts, *_memory_facts(plan, closest)], memory_table(closest.memory), Text(cure, "strong")]
+    blocks: list[Block] = [[*facts, *_memory_facts(plan, closest)], memory_table(closest.memory)]
     title = "No layout is sure to fit. This one is tight" if closest.verdict == "tight" else "No layout fits"
-    return Section(Text(title, "alert"), [*blocks, f"Or try it with {others}{flags}."])
+    return Section(Text(title, "alert"), [*blocks, *cures(plan.smallest_cluster, others, plan.flags)])
 
 
 def plan_dict(plan: ServingPlan) -> dict[str, Any]:
@@ -185,8 +186,7 @@ def _forecast_dict(forecast: ServingForecast) -> dict[str, Any]:
         "layout": asdict(forecast.layout),
         **figures(forecast),
         "by_batch": [figures(each) for each in forecast.by_batch],
-        "errors": {**forecast.errors._asdict(), "text": str(forecast.errors)},
-        "warnings": list(forecast.warnings),
+        **caveat_dict(forecast.errors, forecast.warnings),
     }
 
 

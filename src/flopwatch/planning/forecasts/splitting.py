@@ -124,6 +124,7 @@ class _Splitter:
             result.value.is_split = not gathers
             if given is not None:
                 given.value.is_gathered = True
+                given.value.stays_whole |= kernel.is_expert
                 exchanges = [Exchange("tensor", "gather", self._exchanged(kernel, given))] * is_leader
                 exchanges += [Exchange("tensor", "gather-output", result.bytes)] * bool(gathers and is_leader)
                 kernel.exchanges = tuple(exchanges)
@@ -195,6 +196,8 @@ def _exchange_experts(unit: Unit, experts: int) -> None:
             continue
         members = {each.module.partition("experts.")[2].partition(".")[0] for each in products}
         exchange = Exchange("expert", "all-to-all", sent.bytes * max(sum(map(str.isdigit, members)), 1))
+        for kernel in products:
+            kernel.exchanges = tuple(each._replace(routed_bytes=exchange.bytes) for each in kernel.exchanges)
         for kernel in (products[0], products[-1]):
             kernel.exchanges += (exchange,)
         if kernels is unit.forward and unit.backward:  # Ranks first tell each other how many tokens each expert gets.

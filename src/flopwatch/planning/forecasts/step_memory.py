@@ -117,8 +117,7 @@ class _Step:
         layout, work = job.layout, job.work
         self._job, self._stage = job, stage
         self._is_gathered = layout.gathers_weights and (job.shards > 1 or job.weight_bytes != job.gradient_bytes)
-        # In a pipeline, weights stay gathered and gradients are reduced once.
-        self._regathers = self._is_gathered and layout.pp == 1
+        self._regathers = self._is_gathered and job.regathers
         self._blocks = {unit: _sizes(job, job.held(unit), self._is_gathered) for unit in stage.blocks}
         self._root = _sizes(job, job.held(*stage.ends), self._is_gathered)
         self._table = _split_table(job, stage)

@@ -79,7 +79,10 @@ class Times:
         return max(2 * macs / (self.peak(dtype) * share), moved / self.bandwidth) + rate["kernel_seconds"]
 
     def nodes_of(self, group: Group) -> int:
-        return min(group.size, -(-group.size * group.stride // self.cluster.gpus_per_node))
+        """The most that such a group is spread over. Six ranks in a row do not always share a node of eight."""
+        span, per_node = group.size * group.stride, self.cluster.gpus_per_node
+        latest_start = per_node - math.gcd(span, per_node) if self.cluster.nodes > 1 else 0
+        return min(group.size, -(-(latest_start + span) // per_node))
 
     def collective(self, kind: Collective, payload: float, group: Group) -> float:
         """`payload` is the whole tensor, or in an all-to-all one rank's. All GPUs of a node use its ports at once."""

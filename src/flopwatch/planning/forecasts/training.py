@@ -203,8 +203,7 @@ def _forecast(model: Model, job: Job, setup: Setup, peaks: list[_Peak]) -> Forec
     slowest = max(spent, key=lambda each: each.busy)
     others = sum(each.busy * len(stage.indices) for each, stage in zip(spent, stages, strict=True)) - slowest.busy
     bubble = others / job.micro_batches / layout.vpp
-    waits = dict(zip(AXES, slowest.waits, strict=True))
-    waits["data"] += max(each.once for each in spent)
+    waits = {axis: slowest.waits[at] + max(each.once[at] for each in spent) for at, axis in enumerate(AXES)}
     optimizer = max(each.optimizer for each in spent)
     between = model.times.rate["step_seconds"]
     seconds = slowest.compute + between + sum(waits.values()) + bubble + optimizer
@@ -232,7 +231,7 @@ def _forecast(model: Model, job: Job, setup: Setup, peaks: list[_Peak]) -> Forec
         verdict=verdict,
         worst_stage=worst_stage,
         errors=errors_for(kind_of(layout)),
-        warnings=warnings_for(layout, model.times, model.trainer),
+        warnings=warnings_for(layout, model.times, model.trainer, model.work, job.dtype),
         _model=model,
     )
 

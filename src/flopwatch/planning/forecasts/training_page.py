@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from flopwatch.planning.forecasts.training_views import speed_of, title_of, varied
+from flopwatch.planning.forecasts.views import around_plots
 from flopwatch.render import units
 from flopwatch.render.html import plots_page
 from flopwatch.render.html.axes import value_axis
@@ -20,9 +21,7 @@ _KINDS = {"No tensor parallelism or pipeline": 0, "Tensor parallelism": 1, "A pi
 
 
 def page_of(plan: Plan, top: int) -> str:
-    job, *others, trust = plan.sections(top)
-    # The errors stand above the plot, so that nobody takes its dots for measurements.
-    lead = job._replace(title="The job and the cluster", blocks=[*job.blocks, *trust.blocks])
+    lead, others = around_plots(plan.sections(top))
     shown = [plan.closest] if plan.closest is not None else varied(plan, _MOST_DOTS)
     return plots_page(
         title_of(plan.setup), lead, {"layouts": ("Speed against memory", _plot(shown, len(plan)))}, others

@@ -6,11 +6,19 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from flopwatch.hardware.cluster import MOST_GPUS
 from flopwatch.planning.forecasts.launching import LAUNCHERS, launch_section
 from flopwatch.planning.forecasts.layout import Layout, Trainer
 from flopwatch.planning.forecasts.step_time import AXES
-from flopwatch.planning.forecasts.views import caveat_cells, caveats, cluster_dict, memory_table
+from flopwatch.planning.forecasts.views import (
+    caveat_cells,
+    caveat_dict,
+    caveats,
+    cluster_dict,
+    cures,
+    marked_warnings,
+    memory_table,
+    settings_words,
+)
 from flopwatch.render import units
 from flopwatch.render.cluster import cluster_facts
 from flopwatch.render.document import Block, Cell, Fact, Section, Table, Text
@@ -43,7 +51,6 @@ _SETTINGS = {
     "offload_activations": ("activations offloaded", ""),
     "optimizer_in_backward": ("the optimizer inside backward", ""),
 }
-"""The words for a setting that is on, and for one that is off."""
 
 _CURES = {
     "data": "A larger --global-batch or faster links would lower it.",
@@ -69,9 +76,7 @@ def plan_sections(plan: Plan, top: int) -> list[Section]:
     if plan.closest is not None:
         return [_job(setup), _nothing_fits(plan, plan.closest), _caveats(plan.closest)]
     best, shown = plan[0], varied(plan, top)
-    warnings = [*best.warnings]
-    for warning in dict.fromkeys(text for each in shown for text in each.warnings if text not in best.warnings):
-        warnings.append(f"For the rows marked *: {warning}")
+    warnings = marked_warnings([each.warnings for each in shown])
     return [
         _job(setup),
         *([_ranking(plan, shown)] if len(plan) > 1 else []),
@@ -137,7 +142,7 @@ def _job(setup: Setup) -> Section:
 
 
 def _trainer_words(trainer: Trainer) -> str:
-    words = [on if getattr(trainer, name) else off for name, (on, off) in _SETTINGS.items()]
+    words = settings_words(trainer, _SETTINGS)
     exchange = "context exchanged by all-to-all" * (trainer.context_exchange == "all-to-all")
     return ", ".join(filter(None, [_ATTENTION[trainer.attention_kernel], *words, exchange]))
 
@@ -199,6 +204,8 @@ def _details(heading: str, forecast: Forecast) -> Section:
         facts.append(Fact("Cost", f"{units.number(forecast.cost)}, at {units.number(setup.price)} for a GPU-hour"))
     if len(set(sizes := forecast.chunks)) > 1:
         facts.append(Fact("Blocks", f"{', '.join(map(str, sizes))} along the pipeline"))
+    if layout.pp > 1 and layout.dp * layout.cp > 1 and layout.sharding not in ("ddp", "zero1"):
+        facts.append(Fact("Sharding", "a stage holds its whole weights and gradients until its last micro-batch"))
     rows = [(name, units.seconds(part), units.share(part, forecast.seconds)) for name, part, _ in _time_parts(forecast)]
     blocks: list[Block] = [
         [*facts, *_memory_facts(forecast)],
@@ -219,13 +226,13 @@ def _memory_facts(forecast: Forecast) -> list[Fact]:
 
 def _time_parts(forecast: Forecast) -> list[tuple[str, float, str]]:
     """Each with what would lower it. They add up to the step, and the first is the GPU's own work."""
-    waits, cures = forecast.communication_by_axis.items(), _CURES
+    waits, remedies = forecast.communication_by_axis.items(), _CURES
     if forecast.layout.gathers_weights and forecast.layout.pp == 1:  # Its weights travel for every micro-batch.
-        cures = cures | {"data": "A larger micro-batch or faster links would lower it."}
+        remedies = remedies | {"data": "A larger micro-batch or faster links would lower it."}
     parts = [
         ("Compute", forecast.compute - forecast.launch_wait, ""),
         ("Waiting for launches", forecast.launch_wait, "A larger micro-batch or --compiled would lower it."),
-        *((f"Exposed {axis}-parallel traffic", wait, cures[axis]) for axis, wait in waits),
+        *((f"Exposed {axis}-parallel traffic", wait, remedies[axis]) for axis, wait in waits),
         ("Pipeline bubble", forecast.bubble, "A larger --global-batch would lower it."),
         ("Optimizer", forecast.optimizer, "A larger --global-batch would spread it over more samples."),
     ]
@@ -247,17 +254,12 @@ def limit_of(forecast: Forecast) -> str:
 
 def _nothing_fits(plan: Plan, closest: Forecast) -> Section:
     setup = plan.setup
-    if plan.smallest_cluster:
-        cure = f"The smallest cluster found on which a layout fits has {plan.smallest_cluster:,} such GPUs."
-    else:
-        cure = f"No cluster of up to {MOST_GPUS:,} such GPUs was found on which a layout fits."
     state = sum(closest.memory.get(part, 0) for part in ("activations", "logits"))
     if 2 * state > closest.peak_bytes:
         others = "a shorter --seq" if setup.seq else "smaller inputs"
     else:
         others = "a smaller model" if setup.is_adapted else "--lora"
-    flags = f", or without {' '.join(plan.flags)}" if plan.flags else ""
-    advice: list[Block] = [Text(cure, "strong"), f"Or try it with {others}{flags}."]
+    advice = cures(plan.smallest_cluster, others, plan.flags)
     if closest.verdict == "tight":
         details = _details("No layout is sure to fit. This one is tight", closest)
         return details._replace(blocks=[*details.blocks, *advice])
@@ -276,8 +278,7 @@ def forecast_dict(forecast: Forecast) -> dict[str, Any]:
         "communication_by_axis": forecast.communication_by_axis,
         "chunks": forecast.chunks,
         "memory": forecast.memory,
-        "errors": {**forecast.errors._asdict(), "text": str(forecast.errors)},
-        "warnings": list(forecast.warnings),
+        **caveat_dict(forecast.errors, forecast.warnings),
     }
 
 

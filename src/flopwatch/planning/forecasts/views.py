@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from flopwatch.errors import InputError
 from flopwatch.files import PathLike, format_of, write_text
-from flopwatch.hardware.cluster import Cluster
+from flopwatch.hardware.cluster import MOST_GPUS, Cluster
 from flopwatch.planning.forecasts.checked import Errors
 from flopwatch.render import units
-from flopwatch.render.document import Fact, Section, Table, Text
+from flopwatch.render.document import Block, Fact, Section, Table, Text
 from flopwatch.render.formats import SECTION_FORMATS, csv_text
 from flopwatch.render.memory import PART_NAMES
 
 TOP = 8
 """The rows of a table, where no number is given."""
 
+_JOB = "The job and the cluster"
 _FORMATS = (".json", ".csv", ".md", ".txt", ".html")
 _PART_NAMES: dict[Any, str] = {**PART_NAMES, "kv_cache": "KV cache", "buffers": "Weights and gradients in transit"}  # type: ignore[dict-item]
 
@@ -47,7 +48,7 @@ class Shown(ABC):
         from flopwatch.render.html import sections_page  # Jinja2 is slow to load.
 
         first, *others = self.sections(top)
-        return sections_page(str(first.title), [first._replace(title="The job and the cluster"), *others])
+        return sections_page(str(first.title), [first._replace(title=_JOB), *others])
 
     def save(self, file: PathLike, top: int = TOP) -> None:
         """As .json or .csv, with every figure exact, or as .md, .txt or .html, with `top` rows in a table."""
@@ -82,6 +83,38 @@ def caveats(errors: Errors, warnings: Iterable[str], notes: Iterable[str]) -> Se
 def caveat_cells(errors: Errors, warnings: Iterable[str], notes: Iterable[str]) -> dict[str, str]:
     """The same, for a line of a .csv file."""
     return {"errors": str(errors), "warnings": " ".join(warnings), "notes": " ".join(notes)}
+
+
+def caveat_dict(errors: Errors, warnings: Iterable[str]) -> dict[str, Any]:
+    """Those of one forecast, for a .json file."""
+    return {"errors": {**errors._asdict(), "text": str(errors)}, "warnings": list(warnings)}
+
+
+def marked_warnings(rows: Sequence[Sequence[str]]) -> list[str]:
+    """From the warnings of each row of a table: the first row's, and then those that only others have."""
+    others = dict.fromkeys(text for row in rows for text in row if text not in rows[0])
+    return [*rows[0], *(f"For the rows marked *: {each}" for each in others)]
+
+
+def around_plots(sections: Sequence[Section]) -> tuple[Section, list[Section]]:
+    """Those above a page's plots and below. The errors stand above, so that nobody takes a dot for a measurement."""
+    job, *others, trust = sections
+    return job._replace(title=_JOB, blocks=[*job.blocks, *trust.blocks]), others
+
+
+def settings_words(settings: object, words: Mapping[str, tuple[str, str]]) -> list[str]:
+    """`words` has those for a setting that is on, and for one that is off."""
+    return [text for name, (on, off) in words.items() if (text := on if getattr(settings, name) else off)]
+
+
+def cures(smallest_cluster: int | None, others: str, flags: Sequence[str]) -> list[Block]:
+    """Where nothing fits. `others` is what else would help."""
+    if smallest_cluster:
+        cure = f"The smallest cluster found on which a layout fits has {smallest_cluster:,} such GPUs."
+    else:
+        cure = f"No cluster of up to {MOST_GPUS:,} such GPUs was found on which a layout fits."
+    without = f", or without {' '.join(flags)}" if flags else ""
+    return [Text(cure, "strong"), f"Or try it with {others}{without}."]
 
 
 def memory_table(parts: Mapping[str, int], header: str = "Memory") -> Table:

@@ -7,6 +7,7 @@ divides grows with the tokens of a micro-batch, and the one recording serves eve
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 Kind = Literal["product", "attention", "other"]
@@ -42,6 +43,8 @@ class Value:
     is_split: bool = False
     is_gathered: bool = False
     """A split layer reads or writes all of it, also under sequence parallelism."""
+    stays_whole: bool = False
+    """Split experts read it. They save it as it is, and do not gather it again in backward."""
     is_expert: bool = False
     leaves: bool = False
     """Another unit reads it."""
@@ -64,6 +67,8 @@ class Exchange(NamedTuple):
     all-gather. "gather-again" is for a weight's gradient, if the gathered input was not kept. In both cases
     "gather-output" is an all-gather, and "sum" an all-reduce."""
     bytes: int
+    routed_bytes: int = 0
+    """Around split experts: its bytes once each token is copied for each expert that it chose."""
 
 
 @dataclass(eq=False, slots=True)
@@ -83,6 +88,8 @@ class Kernel:
     """The share of an attention's pairs that its kernel works on."""
     keys: int = 0
     """How many keys an attention's query sees at most."""
+    sequence: int = 0
+    """How many there are, also outside its window."""
     head_width: int = 0
     attended_bytes: tuple[int, int] = (0, 0)
     """Of an attention's queries, and of its keys and values together."""
@@ -134,3 +141,7 @@ class Work:
     def units(self) -> list[Unit]:
         """Each distinct one."""
         return list(dict.fromkeys((self.first, *self.blocks, self.last)))
+
+    @cached_property
+    def attends_in_each_block(self) -> bool:
+        return all(any(each.kind == "attention" for each in unit.forward) for unit in set(self.blocks))

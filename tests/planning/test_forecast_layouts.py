@@ -1,0 +1,107 @@
+"""What each axis of a layout adds to a step, beside arithmetic, and where a forecast warns."""
+
+import pytest
+
+import flopwatch as fw
+from flopwatch.hardware.rates import rate_table
+from tests.planning.forecasting import forecast_of, recorded_once, targets  # noqa: F401 (fixtures)
+
+pytest.importorskip("transformers", minversion="5")
+pytestmark = pytest.mark.usefixtures("recorded_once")
+
+LAYERS, WIDTH, KEY_HEADS, HEAD, VOCAB, SEQ, CHOSEN = 2, 1536, 6, 128, 8192, 4096, 4
+LLAMA = {
+    "model_type": "llama",
+    "num_hidden_layers": LAYERS,
+    "hidden_size": WIDTH,
+    "intermediate_size": 3072,
+    "num_attention_heads": 12,
+    "num_key_value_heads": KEY_HEADS,
+    "head_dim": HEAD,
+    "vocab_size": VOCAB,
+}
+EXPERTS = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": CHOSEN}
+STREAM = SEQ * WIDTH * 2
+
+
+@pytest.fixture
+def megatron(targets):  # noqa: F811
+    usual = {"framework": "megatron", "seq": SEQ, "sharding": "ddp"}
+    return lambda config, **options: forecast_of(targets(config), **usual | options)
+
+
+def test_split_experts_gather_every_token_that_the_all_to_all_brought(megatron):
+    """Each of the four exchanges around the experts grows from the tokens to a copy of them for each choice."""
+    apart, together = (megatron(EXPERTS, gpus=4, tp=2, ep=ep, global_batch=2).ranks[0] for ep in (2, 1))
+
+    all_to_all, gathers = 4 * CHOSEN * STREAM / 2 + 8 * 8, 4 * (CHOSEN - 1) * STREAM
+    gradients = 8 * 3 * WIDTH * 3072 / 2 * 4  # No other rank has these experts now.
+    assert apart.communicated_bytes - together.communicated_bytes == LAYERS * (all_to_all + gathers - gradients)
+
+
+def test_split_experts_keep_their_whole_input(megatron):
+    """Sequence parallelism halves all else that a block keeps."""
+
+    def kept(tp):
+        configs = (EXPERTS | {"num_hidden_layers": each, "vocab_size": 2**18} for each in (2, 4))
+        few, more = (megatron(each, gpus=tp, tp=tp, global_batch=1).memory["activations"] for each in configs)
+        return (more - few) / 2
+
+    assert kept(2) - kept(1) / 2 == pytest.approx(CHOSEN * STREAM / 2, rel=0.01)
+
+
+def test_the_ends_of_a_pipeline_wait_for_the_gradient_of_a_tied_weight(megatron):
+    options = {"gpus": 2, "pp": 2, "gpus_per_node": 1, "network": "1GB/s", "global_batch": 2}
+    tied, untied = (megatron(LLAMA | {"tie_word_embeddings": each}, **options) for each in (True, False))
+
+    waited = tied.communication_by_axis["pipeline"] - untied.communication_by_axis["pipeline"]
+    assert waited == pytest.approx(VOCAB * WIDTH * 4 / (1e9 * rate_table()["network_share"]["value"]), rel=0.05)
+
+
+@pytest.mark.parametrize(("micro_batches", "vpp"), [(4, 1), (16, 1), (16, 2)])
+def test_the_bubble_of_even_stages(megatron, micro_batches, vpp):
+    """Narayanan et al. (2021): (p - 1) / (v·m) of the busy time."""
+    found = megatron(
+        LLAMA | {"num_hidden_layers": 16, "vocab_size": 64}, gpus=4, pp=4, vpp=vpp, global_batch=micro_batches
+    )
+
+    busy = found.compute - rate_table()["step_seconds"]["value"] + found.communication
+    assert found.bubble / busy == pytest.approx(3 / vpp / micro_batches, rel=0.05)
+
+
+def test_a_ring_passes_on_keys_and_values_and_their_gradients(megatron):
+    whole = megatron(LLAMA, gpus=4, global_batch=4).ranks[0]
+    part = megatron(LLAMA, gpus=4, cp=4, global_batch=1).ranks[0]
+
+    keys = 2 * KEY_HEADS * HEAD * 2 * SEQ / 4
+    assert part.communicated_bytes - whole.communicated_bytes == LAYERS * 3 * (4 - 1) * keys
+    assert part.matmul_flops == whole.matmul_flops / 4
+
+
+def test_a_ring_does_not_shorten_a_window(megatron):
+    """At the same tokens for each rank, attention over a window is as fast in a long ring as in a short one."""
+    config = LLAMA | {"model_type": "mistral", "sliding_window": 64}
+    short, long = (megatron(config, gpus=16, cp=cp, micro_batch=cp, global_batch=16) for cp in (2, 16))
+
+    assert long.compute - long.launch_wait == pytest.approx(short.compute - short.launch_wait, rel=0.02)
+
+
+def test_the_search_keeps_tensor_parallelism_inside_a_node(targets):  # noqa: F811
+    """Groups of 3 or 6 divide the heads and the 24 GPUs, but some lie in two nodes of 8."""
+    job = {"target": targets(LLAMA), "seq": SEQ, "framework": "megatron"}
+
+    assert {each.layout.tp for each in fw.plan(**job, hardware="24xh100-sxm")} == {1, 2}
+    assert {each.layout.tp for each in fw.plan(**job, hardware="6xh100-sxm")} == {1, 2, 3, 6}
+    assert "Tensor parallelism crosses nodes" in str(fw.plan(**job, hardware="24xh100-sxm", tp=6)[0].warnings)
+    assert {each.layout.tp for each in fw.plan(targets(LLAMA), hardware="24xh100-sxm", serve=True)} == {1, 2}
+
+
+def test_what_no_published_run_had_is_in_the_report(megatron):
+    hybrid = LLAMA | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}
+
+    assert megatron(LLAMA, gpus=4, tp=2, cp=2, global_batch=1).warnings == ()
+    assert "no attention" in str(megatron(hybrid, gpus=2, cp=2, global_batch=1).warnings)
+    assert "both experts and tensor" in str(megatron(EXPERTS, gpus=2, tp=2, global_batch=1).warnings)
+    assert "whole weights" in " ".join(str(megatron(LLAMA, gpus=4, pp=2, sharding="fsdp", global_batch=4)).split())
+    images = str(forecast_of("example:convnet", global_batch=1, precision="32-true").warnings)
+    assert "language model" in images and "float32" in images
