@@ -96,6 +96,14 @@ def test_the_search_keeps_tensor_parallelism_inside_a_node(targets):  # noqa: F8
     assert {each.layout.tp for each in fw.plan(targets(LLAMA), hardware="24xh100-sxm", serve=True)} == {1, 2}
 
 
+def test_a_model_whose_code_runs_every_expert_says_so(megatron, targets):  # noqa: F811
+    dense = EXPERTS | {"model_type": "llama4_text", "num_experts_per_tok": 1}
+
+    assert "runs 8 experts for each token, which chooses 1" in str(megatron(dense, global_batch=1).setup.notes)
+    assert "experts for each token" not in str(megatron(EXPERTS, global_batch=1).setup.notes)
+    assert "runs more experts than an engine" in str(fw.plan(targets(dense), hardware="h100-sxm", serve=True).notes)
+
+
 def test_what_no_published_run_had_is_in_the_report(megatron):
     hybrid = LLAMA | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}
 

@@ -39,6 +39,7 @@ CONFIGS = {
     "llama": LLAMA,
     "window": LLAMA | {"model_type": "mistral", "sliding_window": WINDOW},
     "experts": LLAMA | {"model_type": "mixtral", "num_local_experts": EXPERTS, "num_experts_per_tok": CHOSEN},
+    "one by one": LLAMA | {"model_type": "mixtral", "experts_implementation": "eager"},
     "latent": {"model_type": "deepseek_v3", "num_hidden_layers": LAYERS, "first_k_dense_replace": LAYERS},
     "copied": {
         "model_type": "falcon",
@@ -277,6 +278,11 @@ def test_the_command_writes_each_format(target, tmp_path, capsys):
 def test_bad_input_is_named(target, options, message):
     with pytest.raises(fw.InputError, match=message):
         fw.plan(target("llama"), **{"hardware": "8xh100-sxm", "serve": True} | options)
+
+
+def test_experts_that_run_one_by_one_are_refused(steps):
+    with pytest.raises(fw.InputError, match=r"runs its experts one at a time.* by default\.$"):
+        steps("one by one")
 
 
 def test_a_model_without_a_cache_is_refused():

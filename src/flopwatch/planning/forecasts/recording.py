@@ -46,6 +46,10 @@ Run = Callable[[Any, Any, Mapping[str, Any], Options, Callable[[], Iterable[Obse
 """Counts a step of a model and its inputs, with more observers."""
 
 
+class UnevenWorkError(InputError):
+    """One count cannot stand for every batch."""
+
+
 def _count(model: Any, args: Any, kwargs: Mapping[str, Any], options: Options, observers: Any) -> Report:
     return count_with(model, args, kwargs, options, observers=observers)
 
@@ -89,6 +93,7 @@ def record(name: str, is_fused: bool = True, as_planned: bool = False, run: Run 
         heads=getattr(config, "num_attention_heads", None) or tapes[0].heads[0],
         key_heads=getattr(config, "num_key_value_heads", None) or tapes[0].heads[1],
         experts=_experts_in(blocks),
+        experts_chosen=chosen if isinstance(chosen := getattr(config, "num_experts_per_tok", None), int) else None,
         multiplies_in_fp8=any("fp8" in words.lower() for words in stored.recipe),
         given=tuple(tapes[0].given),
         freed=tuple(tapes[0].freed),
@@ -118,6 +123,12 @@ def _limits_of(work: Work) -> Iterator[str]:
     experts = [weight for unit in blocks for weight in unit.weights if weight.is_expert]
     if experts and not any(each.is_split for each in experts):
         yield "The model's tensor-parallel plan leaves its experts whole, so only --ep divides them."
+    if work.experts_chosen and round(work.experts_run) > work.experts_chosen:
+        yield (
+            f"The model's code runs {round(work.experts_run)} experts for each token, which chooses "
+            f"{work.experts_chosen}, and so does this forecast. A trainer that runs only the chosen ones needs far "
+            "less time and memory."
+        )
 
 
 def _notes(report: Report, stored: Target) -> tuple[str, ...]:
@@ -129,11 +140,17 @@ def _notes(report: Report, stored: Target) -> tuple[str, ...]:
 
 
 def _check_growth(work: Work) -> None:
-    macs = [each.macs for unit in (work.first, *work.blocks, work.last) for each in unit.forward]
+    kernels = [each for unit in (work.first, *work.blocks, work.last) for each in unit.forward]
+    macs = [each.macs for each in kernels]
     if not sum(macs):
         raise InputError(f"{work.name} has no matrix products, so there is nothing to lay out over a cluster.")
     if sum(each for each in macs if each % work.batch) > _MOST_FIXED_WORK * sum(macs):
-        raise InputError(
+        if any(each.is_expert and each.macs % work.batch for each in kernels):
+            raise UnevenWorkError(
+                f"{work.name} runs its experts one at a time, so one count cannot stand for every batch. A plan needs "
+                "them in one grouped product, as Transformers 5 runs them by default."
+            )
+        raise UnevenWorkError(
             f"The work of {work.name} does not grow in proportion to its batch, so one count cannot stand for every "
             "micro-batch. If it splits its tokens into pieces, choose a --seq that is a power of two."
         )

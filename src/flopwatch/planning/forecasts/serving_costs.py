@@ -12,9 +12,9 @@ from flopwatch.planning.forecasts.activations import Footprints
 from flopwatch.planning.forecasts.costs import Costs, Division
 from flopwatch.planning.forecasts.layout import Trainer
 from flopwatch.planning.forecasts.serving_layout import Engine, ServingLayout
-from flopwatch.planning.forecasts.serving_rewriting import Cache, weights_of
+from flopwatch.planning.forecasts.serving_rewriting import Cache
 from flopwatch.planning.forecasts.times import Group, Times
-from flopwatch.planning.forecasts.work import Access, Kernel, Weight, Work
+from flopwatch.planning.forecasts.work import Access, Kernel, Weight, Work, weights_of
 
 if TYPE_CHECKING:
     from flopwatch.planning.forecasts.serving_steps import Steps

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from flopwatch.planning.forecasts.rewriting import fused
-from flopwatch.planning.forecasts.work import Access, Kernel, Unit, Value, Weight, Work
+from flopwatch.planning.forecasts.work import Access, Kernel, Unit, Value, Weight, Work, weights_of
 from flopwatch.report.call import TensorSpec
 
 
@@ -36,10 +36,6 @@ class Caches:
 def rewritten(work: Work, change: Callable[[Unit], Unit]) -> Work:
     new = {unit: change(unit) for unit in work.units}
     return replace(work, first=new[work.first], blocks=tuple(map(new.__getitem__, work.blocks)), last=new[work.last])
-
-
-def weights_of(kernel: Kernel) -> list[Weight]:
-    return [weight for each in kernel.reads if (weight := each.value.weight) and len(weight.shape) > 1]
 
 
 def with_fused_attention(unit: Unit, dtype: str) -> Unit:

@@ -8,11 +8,10 @@ from typing import Any
 
 from flopwatch.errors import InputError
 from flopwatch.hardware.precisions import PRECISIONS
-from flopwatch.planning.forecasts.recording import record
+from flopwatch.planning.forecasts.recording import UnevenWorkError, record
 from flopwatch.planning.forecasts.serving_rewriting import (
     Caches,
     rewritten,
-    weights_of,
     with_cache_in_place,
     with_fused_attention,
     with_fused_kernels,
@@ -57,18 +56,17 @@ class Steps:
                 f"Each token is taken to choose {self.chosen:g} of the {self.decode.experts:,} experts at random, and "
                 "only chosen ones are read. Real tokens favour some, which helps a small batch and hinders --ep."
             )
+        if round(self.run) > self.chosen > 0:
+            notes.append("The activations are those of the model's code, which runs more experts than an engine does.")
         return notes
 
 
 def record_steps(name: str, seq: int, output_tokens: int, precision: str, **options: Any) -> Steps:
     """`options` are those of `count_target`."""
-    stated: list[Any] = []
 
     def run(count: Any, model: Any, *others: Any) -> Report:
-        config = model.config if is_transformers_model(model) else None
-        if config is not None and config.is_encoder_decoder:
+        if is_transformers_model(model) and model.config.is_encoder_decoder:
             raise InputError(f"--serve is for models that continue a prompt, and {name} has an encoder and a decoder.")
-        stated.append(config and getattr(config.get_text_config(), "num_experts_per_tok", None))
         report: Report = count(model, *others)
         return report
 
@@ -81,12 +79,13 @@ def record_steps(name: str, seq: int, output_tokens: int, precision: str, **opti
     prefill = step(prefill_with, seq)
     try:
         decode, caches = with_cache_in_place(step(decode_with, seq + output_tokens - 1))
+    except UnevenWorkError:
+        raise
     except InputError as error:
         cause = str(error).partition(" Check --")[0]  # The prompt alone ran, so other flags are not at fault.
         raise InputError(f"{cause} Lower --seq {seq:,} or --output-tokens {output_tokens:,}.") from error
     if not any(caches.held[unit.path] for unit in decode.blocks):
         raise InputError(f"--serve follows the cache of a model's repeated blocks, and found none in {name}.")
-    experts_run = _experts_run(decode)
     return Steps(
         prefill=prefill,
         decode=replace(decode, key_heads=caches.key_heads),
@@ -94,14 +93,6 @@ def record_steps(name: str, seq: int, output_tokens: int, precision: str, **opti
         seq=seq,
         output_tokens=output_tokens,
         dtype=dtype,
-        chosen=min(experts_run, stated[0]) if isinstance(stated[0], int) and stated[0] else experts_run,
-        run=experts_run,
+        chosen=min(decode.experts_run, decode.experts_chosen or decode.experts_run),
+        run=decode.experts_run,
     )
-
-
-def _experts_run(decode: Work) -> float:
-    for unit in decode.units:
-        if products := [each for each in unit.forward if each.is_expert and each.macs and weights_of(each)]:
-            weights = sum(weights_of(each)[0].numel for each in products)
-            return decode.experts * sum(each.macs for each in products) / decode.batch / weights
-    return 0.0

@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 
-from flopwatch.planning.forecasts.work import Access, Exchange, Kernel, Style, Unit, Value, Weight, Work
+from flopwatch.planning.forecasts.work import Access, Exchange, Kernel, Style, Unit, Value, Weight, Work, weights_of
 from flopwatch.report import paths
 
 _LOOKUPS = ("aten::embedding", "aten::embedding_dense_backward")
@@ -60,8 +60,7 @@ def _of_vocabulary(work: Work) -> dict[str, str]:
 
 
 def _weight_of(kernel: Kernel) -> Weight | None:
-    weights = (each.value.weight for each in kernel.reads if each.value.weight and len(each.value.weight.shape) > 1)
-    return max(weights, key=lambda weight: weight.numel, default=None)
+    return max(weights_of(kernel), key=lambda weight: weight.numel, default=None)
 
 
 def _written(kernels: Iterable[Kernel]) -> list[Access]:

@@ -98,6 +98,11 @@ class Kernel:
     exchanges: tuple[Exchange, ...] = ()
 
 
+def weights_of(kernel: Kernel) -> list[Weight]:
+    """Without biases and the like."""
+    return [weight for each in kernel.reads if (weight := each.value.weight) and len(weight.shape) > 1]
+
+
 @dataclass(eq=False, slots=True)
 class Unit:
     """A repeated block, or all that comes before the blocks, or after them. Like blocks share one."""
@@ -126,6 +131,8 @@ class Work:
     heads: int | None = None
     key_heads: int | None = None
     experts: int = 0
+    experts_chosen: int | None = None
+    """By a token in one layer, where the model's config says so."""
     cannot_split: str = ""
     """Why the model has no tensor parallelism. Empty if it has."""
     multiplies_in_fp8: bool = False
@@ -141,6 +148,15 @@ class Work:
     def units(self) -> list[Unit]:
         """Each distinct one."""
         return list(dict.fromkeys((self.first, *self.blocks, self.last)))
+
+    @cached_property
+    def experts_run(self) -> float:
+        """Those that the model's code runs for a token in one layer. Some run them all, and then weigh most with 0."""
+        for unit in self.units:
+            if products := [each for each in unit.forward if each.is_expert and each.macs and weights_of(each)]:
+                weights = sum(each.numel for each in {weights_of(kernel)[0] for kernel in products})
+                return self.experts * sum(each.macs for each in products) / self.batch / (self.tokens or 1) / weights
+        return 0.0
 
     @cached_property
     def attends_in_each_block(self) -> bool:
