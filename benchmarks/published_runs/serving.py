@@ -8,9 +8,9 @@ from functools import cache
 
 from benchmarks.published_runs.rows import GIB, Prediction, target_of, times_for
 from flopwatch.hardware.precisions import has_dtype
-from flopwatch.planning.forecasts.serving import Service
-from flopwatch.planning.forecasts.serving_layout import ENGINES, ServingLayout
-from flopwatch.planning.forecasts.serving_steps import record_steps
+from flopwatch.planning.forecasts.serving.forecast import Service
+from flopwatch.planning.forecasts.serving.layout import ENGINES, ServingLayout
+from flopwatch.planning.forecasts.serving.steps import record_steps
 
 # The first pattern that matches counts.
 FRAMEWORKS = {

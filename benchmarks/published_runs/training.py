@@ -8,10 +8,10 @@ from functools import cache
 from benchmarks.published_runs.rows import GIB, Prediction, rated_device, target_of, times_for
 from flopwatch.hardware.precisions import Precision, has_dtype
 from flopwatch.planning.forecasts.layout import FRAMEWORKS, Layout, Trainer
-from flopwatch.planning.forecasts.plan import models_of
 from flopwatch.planning.forecasts.recording import record
 from flopwatch.planning.forecasts.sizes import divisors
-from flopwatch.planning.forecasts.training import fits, forecast
+from flopwatch.planning.forecasts.training.forecast import fits, forecast
+from flopwatch.planning.forecasts.training.plan import models_of
 
 EAGER = Trainer(fused_kernels=False, fused_loss=False, attention_kernel="flash")
 

@@ -25,10 +25,11 @@ if TYPE_CHECKING:
     from flopwatch.planning.comparing.compare import compare
     from flopwatch.planning.comparing.table import Comparison
     from flopwatch.planning.fitting.fit import fit
-    from flopwatch.planning.forecasts.plan import Plan, plan
-    from flopwatch.planning.forecasts.serving import ServingForecast
-    from flopwatch.planning.forecasts.serving_plan import ServingPlan
-    from flopwatch.planning.forecasts.training import Forecast
+    from flopwatch.planning.forecasts.plan import plan
+    from flopwatch.planning.forecasts.serving.forecast import ServingForecast
+    from flopwatch.planning.forecasts.serving.plan import ServingPlan
+    from flopwatch.planning.forecasts.training.forecast import Forecast
+    from flopwatch.planning.forecasts.training.plan import Plan
     from flopwatch.planning.formulas.deriving import formula
     from flopwatch.planning.formulas.formula import Formula
     from flopwatch.planning.inference import decode, prefill
@@ -105,10 +106,10 @@ _HOMES = {
     "decode": "planning.inference",
     "fit": "planning.fitting.fit",
     "plan": "planning.forecasts.plan",
-    "Plan": "planning.forecasts.plan",
-    "Forecast": "planning.forecasts.training",
-    "ServingPlan": "planning.forecasts.serving_plan",
-    "ServingForecast": "planning.forecasts.serving",
+    "Plan": "planning.forecasts.training.plan",
+    "Forecast": "planning.forecasts.training.forecast",
+    "ServingPlan": "planning.forecasts.serving.plan",
+    "ServingForecast": "planning.forecasts.serving.forecast",
     "formula": "planning.formulas.deriving",
     "Formula": "planning.formulas.formula",
     "fits": "planning.budget",

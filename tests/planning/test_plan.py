@@ -15,10 +15,10 @@ import pytest
 
 import flopwatch as fw
 from flopwatch.planning.forecasts import recording
-from flopwatch.planning.forecasts.launching import _layout_text
 from flopwatch.planning.forecasts.layout import Layout, Trainer, chunk_sizes
 from flopwatch.planning.forecasts.sizes import fewest_gpus
-from flopwatch.planning.forecasts.training_views import _trainer_words, limit_of, varied
+from flopwatch.planning.forecasts.training.launching import _layout_text
+from flopwatch.planning.forecasts.training.views import _trainer_words, limit_of, varied
 from flopwatch.render.document import Listing, Table
 from tests.cli.commands import LLAMA, hf, llama_macs, refusal, run
 

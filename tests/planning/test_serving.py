@@ -12,10 +12,10 @@ from benchmarks.published_runs.serving import predict
 from flopwatch.cli import main
 from flopwatch.hardware.cluster import cluster_of
 from flopwatch.hardware.room import room_on
-from flopwatch.planning.forecasts.serving import Service
-from flopwatch.planning.forecasts.serving_layout import ENGINES, Engine, ServingLayout
-from flopwatch.planning.forecasts.serving_search import ServingSearch
-from flopwatch.planning.forecasts.serving_steps import record_steps
+from flopwatch.planning.forecasts.serving.forecast import Service
+from flopwatch.planning.forecasts.serving.layout import ENGINES, Engine, ServingLayout
+from flopwatch.planning.forecasts.serving.search import ServingSearch
+from flopwatch.planning.forecasts.serving.steps import record_steps
 from flopwatch.planning.forecasts.times import Times
 
 pytest.importorskip("transformers")

@@ -21,9 +21,10 @@ from flopwatch.cli.flags import Output, add_model_flags, add_recipe_flags, model
 from flopwatch.errors import InputError
 from flopwatch.files import check_writable, will_write
 from flopwatch.planning.forecasts.layout import FRAMEWORKS, Layout, Trainer
-from flopwatch.planning.forecasts.plan import SAMPLES_PER_GPU, plan
-from flopwatch.planning.forecasts.serving_layout import ENGINES, Engine
-from flopwatch.planning.forecasts.serving_plan import OUTPUT_TOKENS, SERVING_ONLY
+from flopwatch.planning.forecasts.plan import plan
+from flopwatch.planning.forecasts.serving.layout import ENGINES, Engine
+from flopwatch.planning.forecasts.serving.plan import OUTPUT_TOKENS, SERVING_ONLY
+from flopwatch.planning.forecasts.training.plan import SAMPLES_PER_GPU
 from flopwatch.planning.forecasts.views import TOP, check_plan_file
 
 _HELP = {

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from flopwatch.planning.forecasts.serving import ServingForecast
-from flopwatch.planning.forecasts.serving_views import title_of
+from flopwatch.planning.forecasts.serving.forecast import ServingForecast
+from flopwatch.planning.forecasts.serving.views import title_of
 from flopwatch.planning.forecasts.views import around_plots
 from flopwatch.render import units
 from flopwatch.render.html import plots_page
@@ -14,7 +14,7 @@ from flopwatch.render.html.axes import value_axis
 from flopwatch.render.html.plots import Dot, Line, Plot
 
 if TYPE_CHECKING:
-    from flopwatch.planning.forecasts.serving_plan import ServingPlan
+    from flopwatch.planning.forecasts.serving.plan import ServingPlan
 
 _COLOURS = (0, 1, 2, 3, 5, 6, 7, 8)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from flopwatch.planning.forecasts.activations import Activations, Peak
-from flopwatch.planning.forecasts.job import Held, Job, Stage
+from flopwatch.planning.forecasts.training.job import Held, Job, Stage
 from flopwatch.planning.forecasts.work import Unit, Weight
 
 _Moment = tuple[float, float, float, float]

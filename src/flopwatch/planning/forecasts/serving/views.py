@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from flopwatch.hardware.room import room_on
-from flopwatch.planning.forecasts.serving import TOKEN_PARTS, ServingForecast
+from flopwatch.planning.forecasts.serving.forecast import TOKEN_PARTS, ServingForecast
 from flopwatch.planning.forecasts.views import (
     caveat_cells,
     caveat_dict,
@@ -23,7 +23,7 @@ from flopwatch.render.cluster import cluster_facts
 from flopwatch.render.document import Block, Cell, Fact, Section, Table, Text
 
 if TYPE_CHECKING:
-    from flopwatch.planning.forecasts.serving_plan import ServingPlan
+    from flopwatch.planning.forecasts.serving.plan import ServingPlan
 
 _SETTINGS = {
     "continuous_batching": ("continuous batching", "static batches"),

@@ -11,13 +11,13 @@ from flopwatch.hardware.dtypes import peak_for
 from flopwatch.planning.forecasts.activations import Footprints
 from flopwatch.planning.forecasts.costs import Costs, Division
 from flopwatch.planning.forecasts.layout import Trainer
-from flopwatch.planning.forecasts.serving_layout import Engine, ServingLayout
-from flopwatch.planning.forecasts.serving_rewriting import Cache
+from flopwatch.planning.forecasts.serving.layout import Engine, ServingLayout
+from flopwatch.planning.forecasts.serving.rewriting import Cache
 from flopwatch.planning.forecasts.times import Group, Times
 from flopwatch.planning.forecasts.work import Access, Kernel, Weight, Work, weights_of
 
 if TYPE_CHECKING:
-    from flopwatch.planning.forecasts.serving_steps import Steps
+    from flopwatch.planning.forecasts.serving.steps import Steps
 
 _OWN_RATES = ("sustained_bandwidth_share", "kernel_seconds", "product_traffic_share")
 """An engine's kernels are tuned for few rows, so each of these has a constant of its own."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from flopwatch.planning.forecasts.job import Held, Job, Stage
 from flopwatch.planning.forecasts.times import Collective, Group
+from flopwatch.planning.forecasts.training.job import Held, Job, Stage
 
 AXES = ("data", "tensor", "context", "expert", "pipeline")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from flopwatch.planning.forecasts.training_views import speed_of, title_of, varied
+from flopwatch.planning.forecasts.training.views import speed_of, title_of, varied
 from flopwatch.planning.forecasts.views import around_plots
 from flopwatch.render import units
 from flopwatch.render.html import plots_page
@@ -13,8 +13,8 @@ from flopwatch.render.html.axes import value_axis
 from flopwatch.render.html.plots import Dot, Line, Plot
 
 if TYPE_CHECKING:
-    from flopwatch.planning.forecasts.plan import Plan
-    from flopwatch.planning.forecasts.training import Forecast
+    from flopwatch.planning.forecasts.training.forecast import Forecast
+    from flopwatch.planning.forecasts.training.plan import Plan
 
 _MOST_DOTS = 300
 _KINDS = {"No tensor parallelism or pipeline": 0, "Tensor parallelism": 1, "A pipeline": 2, "Both": 3}

@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from flopwatch.planning.forecasts.launching import LAUNCHERS, launch_section
 from flopwatch.planning.forecasts.layout import Layout, Trainer
-from flopwatch.planning.forecasts.step_time import AXES
+from flopwatch.planning.forecasts.training.launching import LAUNCHERS, launch_section
+from flopwatch.planning.forecasts.training.step_time import AXES
 from flopwatch.planning.forecasts.views import (
     caveat_cells,
     caveat_dict,
@@ -24,8 +24,8 @@ from flopwatch.render.cluster import cluster_facts
 from flopwatch.render.document import Block, Cell, Fact, Section, Table, Text
 
 if TYPE_CHECKING:
-    from flopwatch.planning.forecasts.plan import Plan
-    from flopwatch.planning.forecasts.training import Forecast, Setup
+    from flopwatch.planning.forecasts.training.forecast import Forecast, Setup
+    from flopwatch.planning.forecasts.training.plan import Plan
 
 _NEARLY_AS_FAST = 0.02
 _SMALL_LOSS = 0.05

@@ -10,8 +10,8 @@ from functools import cached_property
 from flopwatch.hardware.room import Room, room_on
 from flopwatch.planning.forecasts.checked import Errors, cluster_warnings, errors_for
 from flopwatch.planning.forecasts.layout import stages_of
-from flopwatch.planning.forecasts.serving_costs import Server
-from flopwatch.planning.forecasts.serving_layout import ServingLayout
+from flopwatch.planning.forecasts.serving.costs import Server
+from flopwatch.planning.forecasts.serving.layout import ServingLayout
 from flopwatch.report.records import Verdict
 
 CHUNK_TOKENS = 8192

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from flopwatch.counting.count import count
-from flopwatch.planning.forecasts.job import Update
+from flopwatch.planning.forecasts.training.job import Update
 
 _WIDTH = 4096
 

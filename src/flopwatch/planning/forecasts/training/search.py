@@ -10,11 +10,11 @@ from typing import Any
 
 from flopwatch.errors import InputError
 from flopwatch.hardware.cluster import Cluster
-from flopwatch.planning.forecasts.job import Model
-from flopwatch.planning.forecasts.launching import LAUNCHERS
 from flopwatch.planning.forecasts.layout import Layout, expert_fault, fault_of, flags_of, tensor_fault, undivided
 from flopwatch.planning.forecasts.sizes import divisors, fewest_gpus
-from flopwatch.planning.forecasts.training import Forecast, Setup, fits, forecast, forecast_if_it_fits
+from flopwatch.planning.forecasts.training.forecast import Forecast, Setup, fits, forecast, forecast_if_it_fits
+from flopwatch.planning.forecasts.training.job import Model
+from flopwatch.planning.forecasts.training.launching import LAUNCHERS
 from flopwatch.planning.forecasts.work import Work
 
 _AXES = ("tp", "cp", "pp", "dp")

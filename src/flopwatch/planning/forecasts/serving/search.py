@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 from flopwatch.errors import InputError
 from flopwatch.hardware.cluster import Cluster
 from flopwatch.planning.forecasts.layout import flags_of, tensor_fault, undivided
-from flopwatch.planning.forecasts.serving import Service, ServingForecast
-from flopwatch.planning.forecasts.serving_layout import Engine, ServingLayout, fault_of
+from flopwatch.planning.forecasts.serving.forecast import Service, ServingForecast
+from flopwatch.planning.forecasts.serving.layout import Engine, ServingLayout, fault_of
 from flopwatch.planning.forecasts.sizes import divisors, fewest_gpus
 from flopwatch.planning.forecasts.times import Times
 
 if TYPE_CHECKING:
-    from flopwatch.planning.forecasts.serving_steps import Steps
+    from flopwatch.planning.forecasts.serving.steps import Steps
 
 
 def check_flags(fixed: Mapping[str, int], gpus: int) -> None:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flopwatch.hardware.cluster import Cluster
-from flopwatch.planning.forecasts import training_views
 from flopwatch.planning.forecasts.checked import Errors, errors_for, kind_of, warnings_for
-from flopwatch.planning.forecasts.job import Job, Model
 from flopwatch.planning.forecasts.layout import Layout, Trainer, chunk_sizes, head_in_blocks
-from flopwatch.planning.forecasts.step_memory import memories_of
-from flopwatch.planning.forecasts.step_time import AXES, spent_by
+from flopwatch.planning.forecasts.training import views
+from flopwatch.planning.forecasts.training.job import Job, Model
+from flopwatch.planning.forecasts.training.step_memory import memories_of
+from flopwatch.planning.forecasts.training.step_time import AXES, spent_by
 from flopwatch.planning.forecasts.views import TOP, Shown
 from flopwatch.render.document import Section
 from flopwatch.report.records import Verdict
@@ -160,13 +160,13 @@ class Forecast(Shown):
         return self.days and self.setup.price and self.days * 24 * self.layout.gpus * self.setup.price
 
     def sections(self, top: int = TOP) -> list[Section]:
-        return training_views.forecast_sections(self)
+        return views.forecast_sections(self)
 
     def to_dict(self) -> dict[str, Any]:
-        return training_views.setup_dict(self.setup) | {"forecasts": [training_views.forecast_dict(self)]}
+        return views.setup_dict(self.setup) | {"forecasts": [views.forecast_dict(self)]}
 
     def _records(self) -> list[dict[str, Any]]:
-        return [training_views.forecast_record(self, list(self.memory))]
+        return [views.forecast_record(self, list(self.memory))]
 
 
 class _Peak(NamedTuple):

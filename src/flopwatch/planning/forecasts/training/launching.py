@@ -13,7 +13,7 @@ from flopwatch.render import units
 from flopwatch.render.document import Block, Listing, Section, Text, broken_lines
 
 if TYPE_CHECKING:
-    from flopwatch.planning.forecasts.training import Forecast
+    from flopwatch.planning.forecasts.training.forecast import Forecast
 
 _ON_A_LINE = 12
 _REMAT = {"none": "None", "selective": "DefaultActivationRematConfig()", "full": "FullActivationRematConfig()"}

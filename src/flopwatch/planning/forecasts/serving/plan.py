@@ -8,12 +8,12 @@ from typing import Any
 from flopwatch.errors import InputError, did_you_mean
 from flopwatch.hardware.cluster import Cluster
 from flopwatch.hardware.precisions import check_precision, has_dtype, precision_named
-from flopwatch.planning.forecasts import serving_views
 from flopwatch.planning.forecasts.layout import Layout, Trainer, checked, flags_of, settings_for
 from flopwatch.planning.forecasts.ranking import Ranking
-from flopwatch.planning.forecasts.serving import MOST_REQUESTS, ServingForecast
-from flopwatch.planning.forecasts.serving_layout import ENGINES, Engine, ServingLayout
-from flopwatch.planning.forecasts.serving_search import ServingSearch, check_flags
+from flopwatch.planning.forecasts.serving import views
+from flopwatch.planning.forecasts.serving.forecast import MOST_REQUESTS, ServingForecast
+from flopwatch.planning.forecasts.serving.layout import ENGINES, Engine, ServingLayout
+from flopwatch.planning.forecasts.serving.search import ServingSearch, check_flags
 from flopwatch.planning.forecasts.views import TOP
 from flopwatch.render.document import Section
 from flopwatch.targets.notation import parse_length
@@ -62,16 +62,16 @@ class ServingPlan(Ranking[ServingForecast]):
         return self.target, self.cluster
 
     def sections(self, top: int = TOP) -> list[Section]:
-        return serving_views.plan_sections(self, top)
+        return views.plan_sections(self, top)
 
     def to_dict(self) -> dict[str, Any]:
-        return serving_views.plan_dict(self)
+        return views.plan_dict(self)
 
     def _records(self) -> list[dict[str, Any]]:
-        return serving_views.plan_records(self)
+        return views.plan_records(self)
 
     def _page(self, top: int) -> str:
-        from flopwatch.planning.forecasts.serving_page import page_of  # Jinja2 is slow to load.
+        from flopwatch.planning.forecasts.serving.page import page_of  # Jinja2 is slow to load.
 
         return page_of(self, top)
 
@@ -97,7 +97,7 @@ def plan_serving(
     if output_tokens is None:
         notes.append(f"An answer is taken to have {OUTPUT_TOKENS} tokens. Set yours with --output-tokens.")
 
-    from flopwatch.planning.forecasts.serving_steps import record_steps  # A mistake does not wait for torch.
+    from flopwatch.planning.forecasts.serving.steps import record_steps  # A mistake does not wait for torch.
 
     lengths = (seq or PROMPT_TOKENS, output_tokens or OUTPUT_TOKENS)
     steps = record_steps(target, *lengths, precision, hardware=cluster.device, **of_model)

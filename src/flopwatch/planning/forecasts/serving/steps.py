@@ -9,7 +9,7 @@ from typing import Any
 from flopwatch.errors import InputError
 from flopwatch.hardware.precisions import PRECISIONS
 from flopwatch.planning.forecasts.recording import UnevenWorkError, record
-from flopwatch.planning.forecasts.serving_rewriting import (
+from flopwatch.planning.forecasts.serving.rewriting import (
     Caches,
     rewritten,
     with_cache_in_place,

@@ -1,0 +1,1 @@
+"""Forecasts of text generation under each layout, and the search among them."""

@@ -1,0 +1,1 @@
+"""Forecasts of a training step under each layout, and the search among them."""
