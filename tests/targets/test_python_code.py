@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import flopwatch as fw
 from tests.cli.commands import refusal, report_of, run
 
 CODE = """
@@ -207,3 +208,39 @@ def test_an_unknown_operator_fails_strict():
     assert (lenient.status, strict.status) == (0, 1)
     assert "flopwatch_cli_test::mystery" in lenient.out and lenient.out == strict.out
     assert lenient.err.count("warning") == 1
+
+
+LARGE = """
+import torch
+from torch import nn
+
+
+def build(reads_weights=False):
+    model, tied = nn.Sequential(), nn.Parameter(torch.ones(8, 8))
+    for _ in range(3):
+        model.append(nn.Linear(8, 8, bias=False))
+    model[0].weight = model[1].weight = tied
+    if reads_weights:
+        model[2].weight.sum().item()
+    print("built on", model[2].weight.device)
+    return model, torch.ones(2, 8)
+"""
+
+
+@pytest.mark.parametrize(
+    ("limit", "flags", "device"),
+    [
+        (100, "--weight-free", "meta"),
+        (10_000, "--weight-free", "cpu"),
+        (100, "", "cpu"),
+        (100, "--weight-free --set reads_weights=true", "cpu"),
+    ],
+)
+def test_a_large_model_gets_no_weights_that_nothing_reads(limit, flags, device, tmp_path, monkeypatch):
+    monkeypatch.setattr("flopwatch.targets.building.MAX_UNUSED_BYTES", limit)
+    (tmp_path / "large.py").write_text(LARGE)
+    result = run(f"count {tmp_path}/large.py:build {flags} -o {tmp_path}/large.json")
+    report = fw.load(tmp_path / "large.json")
+    assert result.err.count("built on") == 1
+    assert f"built on {device}" in result.err
+    assert (report.params, report.macs) == (2 * 8 * 8, 3 * 2 * 8 * 8)

@@ -208,7 +208,7 @@ class _NewSubmodules(_Listeners[Callable[[nn.Module, str, Any], None]]):
         self._patch = Patch(
             lambda: register_module_module_registration_hook(self._tell),
             "The global hook for new submodules",
-            during="Any count, and building a library's model",
+            during="Any count, and building a target",
             why="Names the parts that a model builds as it runs, and bounds the modules of a target.",
         )
 

@@ -1,16 +1,17 @@
-"""Builds a library's model, with weights or without."""
+"""Builds a model, with weights or without."""
 
 from __future__ import annotations
 
 import importlib
 import itertools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from flopwatch.capture import NEW_SUBMODULE, Patch
 from flopwatch.errors import FlopwatchError, InputError
@@ -20,6 +21,8 @@ from flopwatch.torch_internals import error_texts
 
 MAX_MODULES = 250_000
 """Modules are real Python objects, even on the meta device."""
+MAX_UNUSED_BYTES = 2**30
+"""Of real weights that a user's code may make for a run that will not read them."""
 
 
 def import_extra(module: str, extra: str, user: str = "This target") -> ModuleType:
@@ -60,15 +63,48 @@ def _without_weights(name: str, construct: Callable[[], nn.Module]) -> nn.Module
         return construct().to("meta")
 
 
+class _TooLarge(BaseException):
+    """No Exception, so that the user's own handlers let it through."""
+
+
+def build_own(construct: Callable[[], Any]) -> Any:
+    """What the user's code builds for a weight-free run: as written if it is small, or else with meta parameters."""
+    weights: dict[int, nn.Parameter] = {}
+    size = 0
+
+    def tally(_parent: nn.Module, _name: str, module: nn.Module | None) -> None:
+        nonlocal size
+        for weight in module.parameters(recurse=False) if module is not None else ():
+            if not weight.is_meta and id(weight) not in weights and not nn.parameter.is_lazy(weight):
+                weights[id(weight)] = weight
+                size += weight.numel() * weight.element_size()
+        if size > MAX_UNUSED_BYTES:
+            raise _TooLarge
+
+    with suppress(_TooLarge), NEW_SUBMODULE.listening(tally):
+        return construct()
+    weights.clear()
+    # Code that reads or moves its weights fails without them, and so gets them after all.
+    with suppress(Exception), _PARAMETERS_ON_META:
+        return construct()
+    return construct()
+
+
+_STAND_INS = WeakIdKeyDictionary()
+"""One for each parameter, so that modules which are given the same one still share it."""
+
+
 def _to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
-    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+    if parameter.is_meta or type(parameter) is not nn.Parameter:  # A lazy or quantized one is more than its shape.
+        return parameter
+    return _STAND_INS.setdefault(parameter, nn.Parameter(parameter.to("meta"), parameter.requires_grad))
 
 
 _PARAMETERS_ON_META = Patch(
     lambda: nn.modules.module.register_module_parameter_registration_hook(_to_meta),
     "The global hook for new parameters",
-    during="Building a library's model",
-    why="Parameters go to the meta device, where the constructor reads other tensors.",
+    during="Building a target",
+    why="Parameters go to the meta device, while the constructor can still read other tensors.",
 )
 
 

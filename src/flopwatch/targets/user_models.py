@@ -17,6 +17,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -29,6 +30,7 @@ from flopwatch.files import will_read
 from flopwatch.overriding import overriding
 from flopwatch.state.step import split_arguments
 from flopwatch.state.walker import Walker
+from flopwatch.targets.building import build_own
 from flopwatch.targets.failures import summary_of
 from flopwatch.targets.hf.inputs import hf_inputs
 from flopwatch.targets.notation import unknown_setting
@@ -93,7 +95,10 @@ def load_code(place: str, attribute: str, request: Request, hint: str = "") -> T
         found = _look_up(module, place, attribute)
         changes = request.dtype or request.checkpointing or request.lora or request.quantize or request.chunked_loss
         held = set(Walker().walk(found).modules if changes and not is_file else ())
-        made = _make(found, name, request)
+        # A package's function may keep what it builds for its other callers, who need the weights.
+        is_unshared = is_file or isinstance(found, type)
+        make = partial(_make, found, name, request)
+        made = build_own(make) if request.weight_free and is_unshared else make()
     model, example = _split(made, name)
     if isinstance(model, nn.Module) and not held.isdisjoint(model.modules()):
         model = copy.deepcopy(model)  # It was there before, so the caller's own code may hold it too.
