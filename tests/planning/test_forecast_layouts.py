@@ -96,10 +96,17 @@ def test_the_search_keeps_tensor_parallelism_inside_a_node(targets):  # noqa: F8
     assert {each.layout.tp for each in fw.plan(targets(LLAMA), hardware="24xh100-sxm", serve=True)} == {1, 2}
 
 
-def test_a_model_whose_code_runs_every_expert_says_so(megatron, targets):  # noqa: F811
+def test_only_chosen_experts_run_though_the_models_code_runs_them_all(megatron, targets):  # noqa: F811
     dense = EXPERTS | {"model_type": "llama4_text", "num_experts_per_tok": 1}
 
-    assert "runs 8 experts for each token, which chooses 1" in str(megatron(dense, global_batch=1).setup.notes)
+    eight, four = (megatron(dense | {"num_local_experts": each}, global_batch=1) for each in (8, 4))
+
+    routers = LAYERS * 6 * SEQ * WIDTH * (8 - 4)
+    assert eight.ranks[0].matmul_flops - four.ranks[0].matmul_flops == routers
+    assert eight.mfu * eight.seconds - four.mfu * four.seconds == pytest.approx(routers / 989e12)
+    kept = [each.memory["activations"] + each.memory.get("logits", 0) for each in (eight, four)]
+    assert kept[0] == pytest.approx(kept[1], rel=0.01)
+    assert "runs 8 experts for each token, which chooses 1" in str(eight.setup.notes)
     assert "experts for each token" not in str(megatron(EXPERTS, global_batch=1).setup.notes)
     assert "runs more experts than an engine" in str(fw.plan(targets(dense), hardware="h100-sxm", serve=True).notes)
 
@@ -113,3 +120,45 @@ def test_what_no_published_run_had_is_in_the_report(megatron):
     assert "whole weights" in " ".join(str(megatron(LLAMA, gpus=4, pp=2, sharding="fsdp", global_batch=4)).split())
     images = str(forecast_of("example:convnet", global_batch=1, precision="32-true").warnings)
     assert "language model" in images and "float32" in images
+
+
+def test_a_vision_tower_and_its_projector_leave_the_language_model_to_be_split(megatron):
+    tower = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
+    text = {name: each for name, each in LLAMA.items() if name != "model_type"}
+    config = {"model_type": "gemma3", "text_config": text | {"vocab_size": 262208}, "vision_config": tower}
+    config["mm_tokens_per_image"] = 49
+    one, two = (megatron(config, gpus=each, tp=each, global_batch=1) for each in (1, 2))
+
+    assert two.ranks[0].matmul_flops == pytest.approx(one.ranks[0].matmul_flops / 2, rel=0.001)
+    assert "share the weights" not in str(two.setup.notes)
+    assert "tower" in str(two.warnings)
+
+
+def test_advice_names_only_what_would_help():
+    text = " ".join(str(forecast_of("example:gpt", global_batch=1, compiled=True)).split())
+
+    assert "a larger --global-batch would spread it" in text
+    assert "--compiled would" not in text
+    assert "tokens. Set yours with --seq" in text
+
+
+def test_a_gpu_without_todays_attention_kernels_is_given_a_slower_one(targets):  # noqa: F811
+    old = {"hardware": "v100-sxm-32gb", "global_batch": 1, "seq": SEQ}
+    assumed, first = (fw.plan(targets(LLAMA), attention_kernel=each, **old)[0] for each in ("cudnn", "flash1"))
+
+    assert assumed.seconds == first.seconds
+    assert "too old" in str(assumed.warnings)
+
+
+@pytest.mark.parametrize("output_tokens", [1, 2, 4])
+def test_no_batch_is_served_faster_than_its_prompts_are_read(targets, output_tokens):  # noqa: F811
+    plan = fw.plan(targets(LLAMA), hardware="h100-sxm", serve=True, seq=8192, output_tokens=output_tokens)
+    requests = {each.batch: each.tokens_per_second / output_tokens for each in plan[0].by_batch}
+
+    # A large batch shares out all but the prompts' own work, so no smaller one can be ahead of it.
+    assert max(requests.values()) <= 1.01 * requests[max(requests)]
+
+
+def test_an_encoder_and_a_decoder_are_refused_before_they_get_inputs(targets):  # noqa: F811
+    with pytest.raises(fw.InputError, match="has an encoder and a decoder"):
+        fw.plan(targets({"model_type": "whisper"}), hardware="h100-sxm", serve=True)

@@ -10,6 +10,7 @@ from functools import cache
 from importlib import resources
 from typing import NamedTuple
 
+from flopwatch.hardware.precisions import has_dtype
 from flopwatch.planning.forecasts.layout import Layout, Trainer
 from flopwatch.planning.forecasts.times import Group, Times
 from flopwatch.planning.forecasts.work import Work
@@ -63,6 +64,8 @@ def cluster_warnings(times: Times, tp: int, ep: int) -> list[str]:
     cluster, found = times.cluster, []
     if cluster.device.architecture not in _CHECKED_ARCHITECTURES or cluster.device.origin != "rated":
         found.append(f"Forecasts were checked on A100, H100, H200 and B200 only, not on {cluster.device.name}.")
+    if not has_dtype(cluster.device, "bfloat16"):
+        found.append("This GPU is too old for today's attention kernels, and is given the first FlashAttention's rate.")
     if cluster.link_name.startswith("PCIe") and cluster.gpus > 1:
         found.append("No checked run joined its GPUs by PCIe, where the host's layout decides the rate.")
     if times.nodes_of(Group(tp)) > 1:
@@ -77,6 +80,10 @@ def warnings_for(layout: Layout, times: Times, trainer: Trainer, work: Work, dty
     found = cluster_warnings(times, layout.tp, layout.ep)
     if not work.tokens:
         found.append("Every checked run was of a language model, so the error for this model is not known.")
+    elif work.stacks > 1:
+        found.append("Every checked run was of one stack of blocks, with no encoder or tower beside it.")
+    elif trainer.attention_kernel != "unfused" and not work.attends_in_each_block:
+        found.append("Every checked run had the assumed attention in each block, and some of this model's do not.")
     if dtype == "float32":
         found.append("No checked run multiplied in float32.")
     if layout.cp > 1 and not work.attends_in_each_block:
@@ -86,6 +93,8 @@ def warnings_for(layout: Layout, times: Times, trainer: Trainer, work: Work, dty
         )
     if layout.tp > 1 and work.experts:
         found.append("No checked run had both experts and tensor parallelism.")
+    elif layout.ep == 1 and work.experts:
+        found.append("No checked run had experts without expert parallelism, so the error may be larger.")
     if layout.gpus > _MOST_GPUS:
         found.append(f"The largest checked run had {_MOST_GPUS:,} GPUs. Failures and slow ranks are not forecast.")
     if layout.sharding in ("zero3", "hsdp"):

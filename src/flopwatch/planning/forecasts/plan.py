@@ -58,6 +58,9 @@ def plan(
     """
     if not isinstance(target, str):
         raise InputError('A plan takes a target\'s name, such as "hf:openai-community/gpt2" or "model.py:build".')
+    for flag, cure in {"set": "Give settings={KEY: VALUE}", "top": "Take a slice of the plan, as in plan[:5]"}.items():
+        if flag in options:
+            raise InputError(f"plan takes no {flag!r}. {cure}.")
     cluster = cluster_of(hardware, gpus, gpus_per_node, link, network)
     if serve:
         options |= {"global_batch": global_batch, "tokens": tokens, "optimizer": optimizer != "adamw-fused"}

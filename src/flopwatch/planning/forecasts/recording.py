@@ -18,6 +18,7 @@ from flopwatch.capture import Observer, Options, Session
 from flopwatch.counting.count import count_with
 from flopwatch.errors import InputError
 from flopwatch.memory.packed import PackedWeights
+from flopwatch.planning.forecasts.rewriting import with_chosen_experts
 from flopwatch.planning.forecasts.splitting import split
 from flopwatch.planning.forecasts.work import Access, Kernel, Kind, Unit, Value, Weight, Work
 from flopwatch.planning.targets import step_for
@@ -54,8 +55,18 @@ def _count(model: Any, args: Any, kwargs: Mapping[str, Any], options: Options, o
     return count_with(model, args, kwargs, options, observers=observers)
 
 
-def record(name: str, is_fused: bool = True, as_planned: bool = False, run: Run = _count, **options: Any) -> Work:
-    """`options` are those of `count_target`. `is_fused` is of attention, and `as_planned` is as for `split`."""
+def record(
+    name: str,
+    is_fused: bool = True,
+    as_planned: bool = False,
+    run: Run = _count,
+    check: Callable[[nn.Module], None] | None = None,
+    **options: Any,
+) -> Work:
+    """`options` are those of `count_target`. `is_fused` is of attention, and `as_planned` is as for `split`.
+
+    `check` may refuse the model before it runs.
+    """
     tapes: list[_Tape] = []
 
     def count(model: Any, args: Any, kwargs: Mapping[str, Any], chosen: Options) -> Report:
@@ -73,6 +84,8 @@ def record(name: str, is_fused: bool = True, as_planned: bool = False, run: Run 
             target = stack.enter_context(built_target(name, request))
         if not isinstance(model := target.model, nn.Module):
             raise InputError(f"A plan divides a model's layers, and {name} is no nn.Module. Name the module itself.")
+        if check is not None:
+            check(model)
         batch = _prime_for(model, request)
         if (request.seq or 1) * batch > MAX_TOKENS:
             raise InputError(f"A plan for this model takes up to {MAX_TOKENS // batch:,} tokens a sample. Lower --seq.")
@@ -92,6 +105,7 @@ def record(name: str, is_fused: bool = True, as_planned: bool = False, run: Run 
         model_flops=report.model_flops // batch,
         heads=getattr(config, "num_attention_heads", None) or tapes[0].heads[0],
         key_heads=getattr(config, "num_key_value_heads", None) or tapes[0].heads[1],
+        stacks=len({paths.pattern_of(each.path) for each in blocks}),
         experts=_experts_in(blocks),
         experts_chosen=chosen if isinstance(chosen := getattr(config, "num_experts_per_tok", None), int) else None,
         multiplies_in_fp8=any("fp8" in words.lower() for words in stored.recipe),
@@ -101,6 +115,8 @@ def record(name: str, is_fused: bool = True, as_planned: bool = False, run: Run 
         notes=(*_notes(report, stored), *tapes[0].notes),
     )
     _check_growth(work)
+    if last.backward:  # Serving knows how many experts a small batch reads, and scales them itself.
+        work = with_chosen_experts(work)
     plan = _plan_of(model)
     fault = split(work, plan, as_planned)
     is_derived = as_planned and not fault and not any("*" in pattern for pattern in plan)
@@ -123,12 +139,6 @@ def _limits_of(work: Work) -> Iterator[str]:
     experts = [weight for unit in blocks for weight in unit.weights if weight.is_expert]
     if experts and not any(each.is_split for each in experts):
         yield "The model's tensor-parallel plan leaves its experts whole, so only --ep divides them."
-    if work.experts_chosen and round(work.experts_run) > work.experts_chosen:
-        yield (
-            f"The model's code runs {round(work.experts_run)} experts for each token, which chooses "
-            f"{work.experts_chosen}, and so does this forecast. A trainer that runs only the chosen ones needs far "
-            "less time and memory."
-        )
 
 
 def _notes(report: Report, stored: Target) -> tuple[str, ...]:
@@ -359,17 +369,21 @@ class _Tape(Observer):
         forward = [each for each in self._events if each.phase == "forward"]
         end = max((index for index, each in enumerate(forward) if block_of[each.module]), default=len(forward))
         found: dict[str, list[_Event]] = {_FIRST: []}
-        unit = _FIRST
+        between: dict[str, str] = {}
+        unit, layers = _FIRST, {each.module for each in self._weights}
         for index, event in enumerate(forward):
             unit = block_of[event.module] or (_LAST if index > end else unit)
             found.setdefault(unit, []).append(event)
+            if unit in blocks and event.module in layers:
+                between.setdefault(event.module, unit)
         found.setdefault(_LAST, [])
         backward = [each for each in self._events if each.phase != "forward"]
         end = max((index for index, each in enumerate(backward) if block_of[each.module]), default=-1)
         unit = _LAST
         for index, event in enumerate(backward):
             unit = block_of[event.module] or (_FIRST if index > end else unit)
-            found[unit if unit in found else _FIRST].append(event)
+            own = between.get(event.module, unit) if unit in blocks else unit
+            found[own if own in found else _FIRST].append(event)
         return found
 
     def _kernel(self, event: _Event, window: int | None) -> Kernel | None:

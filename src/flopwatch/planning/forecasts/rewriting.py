@@ -1,12 +1,14 @@
-"""What fused kernels and activation checkpointing make of a unit's eager kernels. Needs no torch."""
+"""What a trainer makes of a model's own kernels: fusion, recomputation, no idle experts. Needs no torch."""
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal
 
-from flopwatch.planning.forecasts.work import Access, Kernel, Unit, Value
+from flopwatch.planning.forecasts.work import Access, Kernel, Unit, Value, Work
 from flopwatch.report import paths
 
 Fusion = Literal["none", "layers", "all"]
@@ -137,3 +139,36 @@ def _has_weight(kernel: Kernel) -> bool:
 
 def _writes(kernel: Kernel, values: set[Value]) -> bool:
     return any(each.value in values for each in kernel.writes)
+
+
+def with_chosen_experts(work: Work) -> Work:
+    """Some models' code runs every expert on every token, and weighs most with 0. Their kernels shrink, in place."""
+    run, chosen = round(work.experts_run), work.experts_chosen
+    if not chosen or run <= chosen:
+        return work
+    saved = 0
+    for unit, count in Counter(work.blocks).items():
+        kernels = [*unit.forward, *unit.backward]
+        routers = {each.module.partition(".experts")[0] for each in kernels if each.is_expert}
+        copies = run * unit.stream.bytes if unit.stream else math.inf
+        repeated = {
+            value
+            for kernel in kernels
+            for value, _ in kernel.writes
+            if value.grows and (kernel.is_expert or (kernel.module in routers and value.bytes >= copies))
+        }
+        for value in repeated:
+            value.bytes = value.bytes // run * chosen
+        for kernel in kernels:
+            kernel.reads, kernel.writes = (
+                tuple(Access(value, size // run * chosen if value in repeated else size) for value, size in accesses)
+                for accesses in (kernel.reads, kernel.writes)
+            )
+            if kernel.is_expert:
+                saved += count * (kernel.macs - kernel.macs // run * chosen)
+                kernel.macs = kernel.macs // run * chosen
+    note = (
+        f"The model's code runs {run} experts for each token, which chooses {chosen}. This forecast is for a trainer "
+        "that runs only the chosen ones."
+    )
+    return replace(work, model_flops=work.model_flops - 2 * saved // work.batch, notes=(*work.notes, note))

@@ -174,7 +174,8 @@ class _Splitter:
         is_router = not weight.is_expert and self._work.experts in weight.shape
         if kernel.op in _LOOKUPS or kernel.op.startswith("aten::conv") or is_router:
             return ""
-        is_split = self._is_derived or (weight.is_expert and (not self._as_planned or bool(named)))
+        is_in_block = paths.is_within(kernel.module, self._unit.path)  # A projector may follow a tower's last one.
+        is_split = (self._is_derived and is_in_block) or (weight.is_expert and (not self._as_planned or bool(named)))
         return "rows" if reads_split else "columns" if is_split else ""
 
 

@@ -10,6 +10,7 @@ from flopwatch.errors import InputError
 from flopwatch.hardware.cluster import Cluster
 from flopwatch.hardware.dtypes import peak_for
 from flopwatch.hardware.gpus import gpu_of
+from flopwatch.hardware.precisions import has_dtype
 from flopwatch.hardware.rates import rate_table
 
 Collective = Literal["all-reduce", "all-gather", "reduce-scatter", "all-to-all", "send"]
@@ -45,6 +46,7 @@ class Times:
         for name in ("sustained_matmul_share", "flash_share", "cudnn_share"):
             self.rate[name] *= power ** self.rate["power_exponent"]
         self.bandwidth = cluster.device.bandwidth * self.rate["sustained_bandwidth_share"]
+        self._is_old = not has_dtype(cluster.device, "bfloat16")
         self._peaks: dict[str, float] = {}
 
     def peak(self, dtype: str) -> float:
@@ -73,8 +75,9 @@ class Times:
     def attention(self, macs: float, moved: float, keys: float, head_width: int, dtype: str, kernel: str) -> float:
         """`macs` are those that the mask leaves. `kernel` is as in `Trainer`."""
         rate = self.rate
+        is_first = kernel == "flash1" or self._is_old
         share = rate["cudnn_share" if kernel == "cudnn" else "flash_share"]
-        share *= keys / (keys + rate["attention_half_keys"]) * (rate["flash1_share"] if kernel == "flash1" else 1.0)
+        share *= keys / (keys + rate["attention_half_keys"]) * (rate["flash1_share"] if is_first else 1.0)
         share *= rate["narrow_head_share"] if head_width <= _NARROW_HEAD else 1.0
         return max(2 * macs / (self.peak(dtype) * share), moved / self.bandwidth) + rate["kernel_seconds"]
 

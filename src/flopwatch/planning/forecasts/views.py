@@ -114,7 +114,7 @@ def cures(smallest_cluster: int | None, others: str, flags: Sequence[str]) -> li
     else:
         cure = f"No cluster of up to {MOST_GPUS:,} such GPUs was found on which a layout fits."
     without = f", or without {' '.join(flags)}" if flags else ""
-    return [Text(cure, "strong"), f"Or try it with {others}{without}."]
+    return [Text(cure, "strong"), f"{'Or try' if smallest_cluster else 'Try'} it with {others}{without}."]
 
 
 def memory_table(parts: Mapping[str, int], header: str = "Memory") -> Table:

@@ -130,6 +130,8 @@ class Work:
     """Of one sample."""
     heads: int | None = None
     key_heads: int | None = None
+    stacks: int = 1
+    """The lists of blocks, as of an encoder and a decoder."""
     experts: int = 0
     experts_chosen: int | None = None
     """By a token in one layer, where the model's config says so."""

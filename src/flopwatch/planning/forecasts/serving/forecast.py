@@ -87,7 +87,7 @@ class Service(Server):
                 return max(own.host, own.device + min(decode.device, riding) * (together - 1) / together)
 
             arriving = (together - 1) / steps.output_tokens
-            first = with_prompts(1 + arriving if arriving > 1 else 1)
+            first = with_prompts(1 + arriving)
             stall = (with_prompts(max(arriving, 1)) - decode.seconds) * min(arriving, 1)
             parts["prefills"] = max(stall, 0.0)
         else:

@@ -18,7 +18,6 @@ from flopwatch.planning.forecasts.serving.rewriting import (
 )
 from flopwatch.planning.forecasts.work import Work
 from flopwatch.planning.inference import decode_with, prefill_with
-from flopwatch.report.report import Report
 from flopwatch.targets.user_models import is_transformers_model
 
 _OF_COUNTS_ONLY = ("Prefill:", "Decode:", "Attention is written out", "Choices that weights", "Quantized weights have")
@@ -64,15 +63,13 @@ class Steps:
 def record_steps(name: str, seq: int, output_tokens: int, precision: str, **options: Any) -> Steps:
     """`options` are those of `count_target`."""
 
-    def run(count: Any, model: Any, *others: Any) -> Report:
+    def check(model: Any) -> None:
         if is_transformers_model(model) and model.config.is_encoder_decoder:
             raise InputError(f"--serve is for models that continue a prompt, and {name} has an encoder and a decoder.")
-        report: Report = count(model, *others)
-        return report
 
     def step(count: Any, tokens: int) -> Work:
         text_only = [f"input_ids=1x{tokens}:int64"] if name.startswith("hf:") else []  # Or it would be given an image.
-        work = record(name, run=partial(run, count), inputs=text_only, seq=tokens, precision=precision, **options)
+        work = record(name, run=count, check=check, inputs=text_only, seq=tokens, precision=precision, **options)
         return rewritten(work, partial(with_fused_attention, dtype=dtype))
 
     dtype = PRECISIONS[precision].weights

@@ -121,10 +121,11 @@ def plan_training(
         return given_batch or gpus * math.lcm(SAMPLES_PER_GPU, fixed.get("micro_batch", 1))
 
     batch = batch_for(cluster.gpus)
+    assumed = _notes(work, cluster, batch, bool(seq or options.get("inputs")), given_batch is not None)
     setup = replace(
         setup_of(search.model, batch),
         recipe=tuple(each for each in work.recipe if each not in PRECISIONS),
-        notes=(*work.notes, *search.notes(cluster, batch), *_notes(search.model, batch, given_batch is not None)),
+        notes=(*work.notes, *search.notes(cluster, batch), *assumed),
         precision=precision,
         optimizer=optimizer,
         framework=framework,
@@ -173,10 +174,9 @@ def _precision(given: str | None, cluster: Cluster, trainer: Trainer) -> str:
     return precision
 
 
-def _notes(model: Model, batch: int, is_batch_given: bool) -> Iterator[str]:
-    cluster, is_recent = model.times.cluster, model.trainer.attention_kernel in ("cudnn", "flash")
-    if model.work.heads and is_recent and not has_dtype(cluster.device, "bfloat16"):
-        yield f"{cluster.device.name} is too old for the assumed attention kernel, so attention will be slower."
+def _notes(work: Work, cluster: Cluster, batch: int, is_seq_given: bool, is_batch_given: bool) -> Iterator[str]:
+    if work.tokens and not is_seq_given:
+        yield f"A sample is taken to have {work.tokens:,} tokens. Set yours with --seq."
     if not is_batch_given:
         yield f"The global batch is {batch // cluster.gpus} samples for each GPU. Set yours with --global-batch."
 

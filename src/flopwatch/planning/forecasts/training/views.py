@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from flopwatch.hardware.rates import rate_table
 from flopwatch.planning.forecasts.layout import Layout, Trainer
 from flopwatch.planning.forecasts.training.launching import LAUNCHERS, launch_section
 from flopwatch.planning.forecasts.training.step_time import AXES
@@ -32,7 +33,7 @@ _SMALL_LOSS = 0.05
 _ATTENTION = {
     "flash": "FlashAttention-2",
     "flash1": "FlashAttention-1",
-    "cudnn": "cuDNN attention or FlashAttention-3",
+    "cudnn": "the GPU's fastest attention kernel",
     "unfused": "unfused attention",
 }
 _SETTINGS = {
@@ -128,7 +129,9 @@ def _launches(forecasts: Sequence[Forecast]) -> list[Section]:
 
 def _job(setup: Setup) -> Section:
     experts = f", {setup.experts:,} experts in a layer" if setup.experts else ""
-    tokens = f" of {setup.seq:,} tokens, which is {units.count(setup.seq * setup.global_batch)}" if setup.seq else ""
+    tokens = (
+        f" of {setup.seq:,} tokens, which is {units.count(setup.seq * setup.global_batch)} tokens" if setup.seq else ""
+    )
     recipe = [setup.precision, setup.optimizer, *setup.recipe]
     usual = f"as {setup.framework} usually runs" if setup.framework else "a well-tuned one is assumed"
     facts = [
@@ -168,9 +171,10 @@ def _ranking(plan: Plan, shown: Sequence[Forecast]) -> Section:
     columns[speed] = [units.count(speed_of(each)[0]) for each in shown]
     columns["MFU"] = [units.share(each.mfu, 1) for each in shown]
     if best.days is not None:
-        columns["Days"] = [units.number(each.days or 0) for each in shown]
+        name, scale = ("Days", 1) if best.days >= 1 else ("Hours", 24)
+        columns[name] = [units.number((each.days or 0) * scale) for each in shown]
     columns["Memory"] = [units.size(each.peak_bytes) for each in shown]
-    table = Table(list(columns), list(zip(*columns.values(), strict=True)), optional=(speed, "MFU", "Days"))
+    table = Table(list(columns), list(zip(*columns.values(), strict=True)), optional=(speed, "MFU", "Days", "Hours"))
     words = ["Batch is the micro-batch, and Memory what the worst rank allocates."]
     if any(each.replicas > 1 for each in layouts):
         words.append("hsdp/N has N replicas.")
@@ -197,7 +201,7 @@ def _details(heading: str, forecast: Forecast) -> Section:
     ]
     if forecast.days is not None and setup.tokens:
         hours = forecast.days * 24
-        length = f"{units.number(forecast.days)} days" if forecast.days >= 1 else f"{units.number(hours)} hours"
+        length = f"{units.number(forecast.days)} days" if forecast.days >= 1 else _within_a_day(hours)
         gpu_hours = f"{units.number(hours * layout.gpus)} GPU-hours"
         facts.append(Fact("The run", f"{length} for {units.count(setup.tokens)} tokens, with no stops: {gpu_hours}"))
     if forecast.cost is not None and setup.price:
@@ -216,6 +220,10 @@ def _details(heading: str, forecast: Forecast) -> Section:
     return Section(f"{heading}: {layout}", blocks)
 
 
+def _within_a_day(hours: float) -> str:
+    return f"{units.number(hours)} hours" if hours >= 2 else f"{units.number(hours * 60)} minutes"
+
+
 def _memory_facts(forecast: Forecast) -> list[Fact]:
     stage = f" on stage {forecast.worst_stage + 1} of {forecast.layout.pp}" * (forecast.layout.pp > 1)
     sizes = f"{units.size(forecast.peak_bytes)} allocated and {units.size(forecast.reserved_bytes)} reserved{stage}"
@@ -227,11 +235,15 @@ def _memory_facts(forecast: Forecast) -> list[Fact]:
 def _time_parts(forecast: Forecast) -> list[tuple[str, float, str]]:
     """Each with what would lower it. They add up to the step, and the first is the GPU's own work."""
     waits, remedies = forecast.communication_by_axis.items(), _CURES
+    larger = "A larger micro-batch" if forecast.micro_batches > 1 else "A larger --global-batch"
     if forecast.layout.gathers_weights and forecast.layout.pp == 1:  # Its weights travel for every micro-batch.
-        remedies = remedies | {"data": "A larger micro-batch or faster links would lower it."}
+        remedies = remedies | {"data": f"{larger} or faster links would lower it."}
+    host = f"{larger}{' or --compiled' * (not forecast.setup.trainer.compiled)} would lower it."
+    if forecast.launch_wait < 2 * rate_table()["step_seconds"]["value"]:
+        host = "Most of that is assumed for each step, so a larger --global-batch would spread it over more samples."
     parts = [
         ("Compute", forecast.compute - forecast.launch_wait, ""),
-        ("Waiting for launches", forecast.launch_wait, "A larger micro-batch or --compiled would lower it."),
+        ("Waiting for the host", forecast.launch_wait, host),
         *((f"Exposed {axis}-parallel traffic", wait, remedies[axis]) for axis, wait in waits),
         ("Pipeline bubble", forecast.bubble, "A larger --global-batch would lower it."),
         ("Optimizer", forecast.optimizer, "A larger --global-batch would spread it over more samples."),
@@ -259,6 +271,8 @@ def _nothing_fits(plan: Plan, closest: Forecast) -> Section:
         others = "a shorter --seq" if setup.seq else "smaller inputs"
     else:
         others = "a smaller model" if setup.is_adapted else "--lora"
+    if 4 * closest.memory.get("logits", 0) > closest.peak_bytes and not any("chunks" in each for each in setup.recipe):
+        others = f"--chunked-loss or {others}"
     advice = cures(plan.smallest_cluster, others, plan.flags)
     if closest.verdict == "tight":
         details = _details("No layout is sure to fit. This one is tight", closest)
