@@ -162,3 +162,20 @@ def test_no_batch_is_served_faster_than_its_prompts_are_read(targets, output_tok
 def test_an_encoder_and_a_decoder_are_refused_before_they_get_inputs(targets):  # noqa: F811
     with pytest.raises(fw.InputError, match="has an encoder and a decoder"):
         fw.plan(targets({"model_type": "whisper"}), hardware="h100-sxm", serve=True)
+
+
+def test_a_tower_that_attends_to_one_window_at_a_time_grows_with_the_batch(targets):  # noqa: F811
+    text = {name: each for name, each in LLAMA.items() if name != "model_type"} | {"vocab_size": 152064}
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
+    tower = {"depth": 2, "hidden_size": 512, "num_heads": 4, "out_hidden_size": WIDTH, "fullatt_block_indexes": [1]}
+    target = targets({"model_type": "qwen2_5_vl", "text_config": text, "vision_config": tower})
+    step = {"seq": 512, "precision": "bf16-true", "optimizer": "adamw-fused"}
+    counted = fw.count_target(target, batch=2, hardware="h100-sxm", **step)
+    one, two = (
+        forecast_of(target, gpus=tp, tp=tp, micro_batch=2, global_batch=2, plan_as_written=False, **step)
+        for tp in (1, 2)
+    )
+
+    assert one.ranks[0].matmul_flops == counted.matmul_flops
+    assert one.peak_bytes == pytest.approx(counted.memory.peak_bytes, rel=0.02)
+    assert two.ranks[0].matmul_flops < 0.55 * counted.matmul_flops

@@ -18,7 +18,7 @@ from flopwatch.capture import Observer, Options, Session
 from flopwatch.counting.count import count_with
 from flopwatch.errors import InputError
 from flopwatch.memory.packed import PackedWeights
-from flopwatch.planning.forecasts.rewriting import with_chosen_experts
+from flopwatch.planning.forecasts.rewriting import merge_loops, with_chosen_experts
 from flopwatch.planning.forecasts.splitting import split
 from flopwatch.planning.forecasts.work import Access, Kernel, Kind, Unit, Value, Weight, Work
 from flopwatch.planning.targets import step_for
@@ -114,6 +114,8 @@ def record(
         recipe=stored.recipe,
         notes=(*_notes(report, stored), *tapes[0].notes),
     )
+    for unit in work.units:
+        merge_loops(unit, batch)
     _check_growth(work)
     if last.backward:  # Serving knows how many experts a small batch reads, and scales them itself.
         work = with_chosen_experts(work)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal
@@ -172,3 +172,38 @@ def with_chosen_experts(work: Work) -> Work:
         "that runs only the chosen ones."
     )
     return replace(work, model_flops=work.model_flops - 2 * saved // work.batch, notes=(*work.notes, note))
+
+
+def merge_loops(unit: Unit, batch: int) -> None:
+    """A loop over samples, or over their windows, becomes one kernel that grows with the batch. In place."""
+    merged: dict[Value, Value] = {}
+
+    def joined(accesses: Iterable[Access]) -> tuple[Access, ...]:
+        sizes: Counter[Value] = Counter()
+        for value, size in accesses:
+            sizes[merged.get(value, value)] += size
+        return tuple(Access(value, min(size, value.bytes)) for value, size in sizes.items())
+
+    for kernels in (unit.forward, unit.backward):
+        alike = defaultdict(list)
+        for kernel in kernels:
+            accesses = kernel.reads + kernel.writes
+            if not any(value.weight or (size and size % batch == 0) for value, size in accesses):
+                alike[kernel.op, kernel.module, tuple(each.bytes for each in accesses)].append(kernel)
+        dropped: set[Kernel] = set()
+        for first, *others in (each for each in alike.values() if len(each) % batch == 0):
+            for whole, *parts in zip(*(each.writes for each in (first, *others)), strict=True):
+                for value, _ in parts:
+                    if value is not whole.value and value not in merged:
+                        merged[value] = whole.value
+                        whole.value.bytes, whole.value.grows = whole.value.bytes + value.bytes, True
+            turns = 1 + len(others)
+            first.reads += tuple(each for kernel in others for each in kernel.reads)
+            first.writes += tuple(each for kernel in others for each in kernel.writes)
+            first.macs, first.repeated_macs = turns * first.macs, turns * first.repeated_macs
+            first.attended_bytes = (turns * first.attended_bytes[0], turns * first.attended_bytes[1])
+            dropped.update(others)
+        if dropped or merged:
+            kernels[:] = [each for each in kernels if each not in dropped]
+            for kernel in kernels:
+                kernel.reads, kernel.writes = joined(kernel.reads), joined(kernel.writes)
