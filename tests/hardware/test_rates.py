@@ -73,4 +73,7 @@ def test_a_measured_cpu_is_taken_at_its_peaks():
 def test_each_rate_has_a_source():
     table = json.loads(resources.files("flopwatch.hardware").joinpath("rates.json").read_text(encoding="utf-8"))
 
-    assert all(entry["value"] > 0 and entry["source"] for entry in table.values())
+    for entry in table.values():
+        values = entry["value"].values() if isinstance(entry["value"], dict) else [entry["value"]]
+        assert min(values) > 0
+        assert entry["source"]

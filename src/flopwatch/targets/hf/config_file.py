@@ -35,7 +35,7 @@ def locate(name: str) -> Path:
     if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+(/\w[\w.-]*)?)?(@[\w./-]+)?", name):
         raise InputError(f"There is no file or folder {name}. Give a path that exists, or a hub id: hf:OWNER/MODEL.")
     try:
-        return _fetch(name, CONFIG)
+        return _fetch(name)
     except _NoSuchFileError:
         if index := beside(name, INDEX):
             return index
@@ -130,7 +130,7 @@ class _NoSuchFileError(InputError):
     """The repository may have other files, on the hub or in the cache."""
 
 
-def _fetch(name: str, file: str) -> Path:
+def _fetch(name: str, file: str = CONFIG) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     place, _, revision = name.partition("@")
