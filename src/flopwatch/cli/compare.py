@@ -19,6 +19,7 @@ from flopwatch.cli import FAILED, INTERRUPTED, say, working
 from flopwatch.cli.flags import (
     TARGETS,
     Output,
+    add_file_flag,
     add_recipe_flags,
     add_stage_flags,
     add_step_flags,
@@ -60,14 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     timing.add_argument("--warmup", type=whole_number, metavar="N", help="steps to run before timing")
     timing.add_argument("--repeats", type=whole_number, metavar="N", help="steps to time")
     output = parser.add_argument_group("output")
-    output.add_argument(
-        "-o",
-        "--output",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help=f"also write {', '.join(FORMATS)}; repeatable",
-    )
+    add_file_flag(output, f"{', '.join(FORMATS)}")
     output.add_argument("--columns", metavar="NAMES", help="the figures to show (default: params,macs,flops,memory)")
     output.add_argument("--title", default="", help="the heading, and the first sentence of the caption")
     output.add_argument("--hardware", metavar="DEVICE", help="add a verdict and the least time on such as h100-sxm")

@@ -16,7 +16,7 @@ import re
 from fractions import Fraction
 
 from flopwatch.cli import printing, say, show_sections
-from flopwatch.cli.flags import whole_number
+from flopwatch.cli.flags import add_file_flag, whole_number
 from flopwatch.errors import FlopwatchError, InputError, did_you_mean
 from flopwatch.files import will_read, will_write
 from flopwatch.hardware.lookup import split_scaled
@@ -57,14 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FIGURE=LIMIT",
         help=f"exit with 1 if one of {', '.join(_FIGURES)} passes a limit such as 5%% more, 7B or 20GiB; repeatable",
     )
-    parser.add_argument(
-        "-o",
-        "--output",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="also write the diff, as .md, .json, .html or .txt; repeatable",
-    )
+    add_file_flag(parser, "the diff, as .md, .json, .html or .txt")
     parser.add_argument("--top", type=whole_number, metavar="N", help="rows of each ranking to show")
     parser.add_argument("--step", type=whole_number, metavar="N", help="of a trace, compare ProfilerStep#N alone")
     parser.add_argument(

@@ -11,7 +11,7 @@ from __future__ import annotations
 import argparse
 
 from flopwatch.cli import working
-from flopwatch.cli.flags import Output, add_model_flags, model_options
+from flopwatch.cli.flags import Output, add_file_flag, add_model_flags, model_options
 from flopwatch.files import check_writable, will_write
 from flopwatch.hardware import resolve
 from flopwatch.planning.fitting.table import check_fit_file
@@ -26,14 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     recipes.add_argument("--lora", default="16", metavar="RANK", help="of the LoRA and QLoRA rows (default: 16)")
     recipes.add_argument("--lora-targets", default="", metavar="NAMES", help="adapt these, such as q_proj,v_proj")
     recipes.add_argument("--chunked-loss", action="store_true", help="give every way of training a chunked loss")
-    parser.add_argument_group("output").add_argument(
-        "-o",
-        "--output",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="also write the table, as .json, .csv, .html, .md or .txt; repeatable",
-    )
+    add_file_flag(parser.add_argument_group("output"), "the table, as .json, .csv, .html, .md or .txt")
 
 
 def run(options: argparse.Namespace) -> int:

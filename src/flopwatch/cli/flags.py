@@ -152,16 +152,14 @@ def trains(options: argparse.Namespace) -> bool:
     return bool(options.backward or options.checkpointing or options.optimizer is not None)
 
 
+def add_file_flag(group: argparse._ActionsContainer, what: str) -> None:
+    text = f"also write {what}; repeatable"
+    group.add_argument("-o", "--output", action="append", default=[], metavar="FILE", help=text)
+
+
 def add_output_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("output")
-    group.add_argument(
-        "-o",
-        "--output",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="also write the report, as .json, .html, .csv, .md, .txt or .hatchet; repeatable",
-    )
+    add_file_flag(group, "the report, as .json, .html, .csv, .md, .txt or .hatchet")
     group.add_argument("--depth", type=whole_number, metavar="N", help="levels of the module tree to show")
     group.add_argument("--top", type=whole_number, metavar="N", help="rows of each ranking to show")
     group.add_argument("--shapes", action="store_true", help="also show each module's input and output shapes")

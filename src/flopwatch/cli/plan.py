@@ -17,7 +17,15 @@ from functools import partial
 from typing import Any, get_args, get_type_hints
 
 from flopwatch.cli import working
-from flopwatch.cli.flags import Output, add_model_flags, add_recipe_flags, model_options, recipe_options, whole_number
+from flopwatch.cli.flags import (
+    Output,
+    add_file_flag,
+    add_model_flags,
+    add_recipe_flags,
+    model_options,
+    recipe_options,
+    whole_number,
+)
 from flopwatch.errors import InputError
 from flopwatch.files import check_writable, will_write
 from flopwatch.planning.forecasts.layout import FRAMEWORKS, Layout, Trainer
@@ -100,14 +108,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     serving.add_argument("--batch", metavar="N", help="requests at once, over all GPUs (default: each layout's best)")
     _add_fields(serving, Engine, only=SERVING_ONLY)
     output = parser.add_argument_group("output")
-    output.add_argument(
-        "-o",
-        "--output",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="also write the plan, as .json, .csv, .html, .md or .txt; repeatable",
-    )
+    add_file_flag(output, "the plan, as .json, .csv, .html, .md or .txt")
     output.add_argument(
         "--top", type=partial(whole_number, least=1), default=TOP, metavar="N", help=f"rows to show (default: {TOP})"
     )

@@ -75,7 +75,7 @@ class ListedMemory(NamedTuple):
 def listed_memory(name: str) -> ListedMemory | None:
     """What the table has for the name of a rated record, which an earlier release may have saved."""
     for entry in _table()["devices"].values():
-        if name == entry["name"] or name.startswith(f"{entry['name']} ("):
+        if _is_record_of(name, entry):
             usable = round(entry["usable_gib"] * 2**30) if "usable_gib" in entry else None
             return ListedMemory(round(entry["memory_gib"] * 2**30), usable, entry["architecture"])
     return None
@@ -85,10 +85,14 @@ def listed_node(name: str) -> dict[str, Any] | None:
     """The usual node of a rated record, with its source in full."""
     table = _table()
     for node in table["nodes"]:
-        names = (table["devices"][each]["name"] for each in node["devices"])
-        if any(name == each or name.startswith(f"{each} (") for each in names):
+        if any(_is_record_of(name, table["devices"][each]) for each in node["devices"]):
             return {**node, "source": table["sources"][node["source"]]}
     return None
+
+
+def _is_record_of(name: str, entry: dict[str, Any]) -> bool:
+    """A record's name may end in the caveat of a name that several parts share."""
+    return name == entry["name"] or name.startswith(f"{entry['name']} (")
 
 
 def variants_of(name: str) -> list[str]:

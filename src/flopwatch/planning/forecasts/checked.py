@@ -59,14 +59,14 @@ def kind_of(layout: Layout) -> str:
     return "data-parallel training" if layout.dp > 1 else "training on one GPU"
 
 
-def cluster_warnings(times: Times, tp: int, ep: int) -> list[str]:
-    """Those that training and serving share."""
+def cluster_warnings(times: Times, tp: int, ep: int, communicates: bool) -> list[str]:
+    """Those that training and serving share. `communicates`: the layout's GPUs exchange anything at all."""
     cluster, found = times.cluster, []
     if cluster.device.architecture not in _CHECKED_ARCHITECTURES or cluster.device.origin != "rated":
         found.append(f"Forecasts were checked on A100, H100, H200 and B200 only, not on {cluster.device.name}.")
     if not has_dtype(cluster.device, "bfloat16"):
         found.append("This GPU is too old for today's attention kernels, and is given the first FlashAttention's rate.")
-    if cluster.link_name.startswith("PCIe") and cluster.gpus > 1:
+    if cluster.link_name.startswith("PCIe") and communicates:
         found.append("No checked run joined its GPUs by PCIe, where the host's layout decides the rate.")
     if times.nodes_of(Group(tp)) > 1:
         found.append("Tensor parallelism crosses nodes here. Published runs that did so took up to four times as long.")
@@ -77,7 +77,7 @@ def cluster_warnings(times: Times, tp: int, ep: int) -> list[str]:
 
 def warnings_for(layout: Layout, times: Times, trainer: Trainer, work: Work, dtype: str) -> tuple[str, ...]:
     """`dtype` is that of the products."""
-    found = cluster_warnings(times, layout.tp, layout.ep)
+    found = cluster_warnings(times, layout.tp, layout.ep, layout.gpus > 1)
     if not work.tokens:
         found.append("Every checked run was of a language model, so the error for this model is not known.")
     elif work.stacks > 1:

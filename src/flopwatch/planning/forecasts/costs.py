@@ -62,7 +62,7 @@ class Costs:
         if key not in self._passes:
             own = self._units[unit]
             if (unit, division) not in self._kernels:
-                is_block = unit is not self.work.first and unit is not self.work.last
+                is_block = self.work.is_block(unit)
                 self._kernels[unit, division] = {
                     kernel: self.of_kernel(kernel, division, is_block, kernels is own.backward)
                     for kernels in (own.forward, own.backward)
@@ -96,7 +96,7 @@ class Costs:
                 size *= weight.bytes / value.bytes
             return size / division.tp if value.is_split else size
         size *= division.micro_batch / self.work.batch / division.cp
-        is_divided = value.is_split if value.weight is None else False
+        is_divided = value.is_split and value.weight is None
         return size / division.tp if is_divided or (division.sequence_parallel and not is_whole) else size
 
     def of_kernel(self, kernel: Kernel, division: Division, is_block: bool, is_backward: bool = False) -> Cost:

@@ -193,20 +193,28 @@ def expert_fault(work: Work, ep: int) -> str:
     return undivided(ep, "--ep", work.experts or ep, "the {} experts")
 
 
+def stage_fault(work: Work, pp: int, vpp: int = 1) -> str:
+    if pp * vpp <= max(len(work.blocks), 1):
+        return ""
+    asked = f"--pp {pp}" + (f" with --vpp {vpp}" if vpp > 1 else "")
+    return f"{asked} needs {pp * vpp:,} blocks or more, and {work.name} has {len(work.blocks):,}."
+
+
 def fault_of(layout: Layout, work: Work, trainer: Trainer, global_batch: int) -> str:
     """Why this layout cannot train the model. Empty if it can."""
-    dp, cp, chunks = layout.dp, layout.cp, layout.pp * layout.vpp
+    dp, cp = layout.dp, layout.cp
     samples = dp * layout.micro_batch
     if global_batch % samples:
         return (
             f"{dp:,} data-parallel ranks with a micro-batch of {layout.micro_batch:,} take {samples:,} samples at a "
             f"time, which does not divide the global batch of {global_batch:,}."
         )
-    if fault := tensor_fault(work, layout.tp) or expert_fault(work, layout.ep):
+    if (
+        fault := tensor_fault(work, layout.tp)
+        or expert_fault(work, layout.ep)
+        or stage_fault(work, layout.pp, layout.vpp)
+    ):
         return fault
-    if chunks > max(len(work.blocks), 1):
-        asked = f"--pp {layout.pp}" + (f" with --vpp {layout.vpp}" if layout.vpp > 1 else "")
-        return f"{asked} needs {chunks:,} blocks or more, and {work.name} has {len(work.blocks):,}."
     if layout.vpp > 1 and layout.pp == 1:
         return f"--vpp {layout.vpp} interleaves the stages of a pipeline, and --pp is 1."
     if layout.replicas > 1 and layout.sharding != "hsdp":

@@ -20,7 +20,7 @@ from flopwatch.errors import InputError
 from flopwatch.memory.packed import PackedWeights
 from flopwatch.planning.forecasts.rewriting import merge_loops, with_chosen_experts
 from flopwatch.planning.forecasts.splitting import split
-from flopwatch.planning.forecasts.work import Access, Kernel, Kind, Unit, Value, Weight, Work
+from flopwatch.planning.forecasts.work import Access, Kernel, Kind, Unit, Value, Weight, Work, listed_experts
 from flopwatch.planning.targets import step_for
 from flopwatch.report import paths
 from flopwatch.report.call import Call, Phase
@@ -197,8 +197,8 @@ def _experts_in(blocks: Iterable[Unit]) -> int:
     most = 0
     for unit in blocks:
         weights = [each for each in unit.weights if each.is_expert]
-        members = {each.module.partition("experts.")[2].partition(".")[0] for each in weights}
-        most = max(most, sum(map(str.isdigit, members)), *(each.shape[0] for each in weights if len(each.shape) == 3))
+        stacked = (each.shape[0] for each in weights if len(each.shape) == 3)
+        most = max(most, listed_experts(each.module for each in weights), *stacked)
     return most
 
 

@@ -45,12 +45,10 @@ def fused(unit: Unit, fusion: Fusion) -> Unit:
     written |= {value for value in maker if value not in read and maker[value] not in in_forward}  # Gradients.
 
     def sources(value: Value, seen: set[Value]) -> list[Access]:
-        if value in written or value not in maker:
-            return [Access(value, value.bytes)]
         new = [each for each in maker[value].reads if each.value not in seen]
         seen.update(each.value for each in new)
-        is_outside = {each.value: each.value in written or each.value not in maker for each in new}
-        return [part for each in new for part in ([each] if is_outside[each.value] else sources(each.value, seen))]
+        inside = {each.value for each in new if each.value in maker and each.value not in written}
+        return [part for each in new for part in (sources(each.value, seen) if each.value in inside else [each])]
 
     stand_ins: dict[Value, list[Access]] = {}
     for value in sorted(saved.keys() - written, key=lambda value: value.bytes):

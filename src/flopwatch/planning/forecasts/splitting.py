@@ -10,7 +10,18 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 
-from flopwatch.planning.forecasts.work import Access, Exchange, Kernel, Style, Unit, Value, Weight, Work, weights_of
+from flopwatch.planning.forecasts.work import (
+    Access,
+    Exchange,
+    Kernel,
+    Style,
+    Unit,
+    Value,
+    Weight,
+    Work,
+    listed_experts,
+    weights_of,
+)
 from flopwatch.report import paths
 
 _LOOKUPS = ("aten::embedding", "aten::embedding_dense_backward")
@@ -27,7 +38,7 @@ def split(work: Work, plan: Mapping[str, str], as_planned: bool) -> str:
     patterns = [(re.compile(re.escape(key).replace(r"\*", r"[^.]+")), style) for key, style in plan.items()]
     for unit in work.units:
         styles = _planned(unit, patterns)
-        is_block = unit is not work.first and unit is not work.last
+        is_block = work.is_block(unit)
         if not is_block and not as_planned:
             styles |= _of_vocabulary(work)
         is_derived = is_block and not any("wise" in style for style in styles.values())
@@ -194,8 +205,8 @@ def _exchange_experts(unit: Unit, experts: int) -> None:
         products = [each for each in products if _largest_growing(each.writes) and _weight_of(each)]
         if not products or (sent := _largest_growing(products[0].reads)) is None:
             continue
-        members = {each.module.partition("experts.")[2].partition(".")[0] for each in products}
-        exchange = Exchange("expert", "all-to-all", sent.bytes * max(sum(map(str.isdigit, members)), 1))
+        members = listed_experts(each.module for each in products)
+        exchange = Exchange("expert", "all-to-all", sent.bytes * max(members, 1))
         for kernel in products:
             kernel.exchanges = tuple(each._replace(routed_bytes=exchange.bytes) for each in kernel.exchanges)
         for kernel in (products[0], products[-1]):

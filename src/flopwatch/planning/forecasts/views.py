@@ -117,13 +117,13 @@ def cures(smallest_cluster: int | None, others: str, flags: Sequence[str]) -> li
     return [Text(cure, "strong"), f"{'Or try' if smallest_cluster else 'Try'} it with {others}{without}."]
 
 
-def memory_table(parts: Mapping[str, int], header: str = "Memory") -> Table:
+def memory_table(parts: Mapping[str, int]) -> Table:
     whole = sum(parts.values())
     rows = [
         (_PART_NAMES.get(part) or part.replace("_", " ").capitalize(), units.size(size), units.share(size, whole))
         for part, size in parts.items()
     ]
-    return Table((header, "At the peak", "Share"), rows)
+    return Table(("Memory", "At the peak", "Share"), rows)
 
 
 def cluster_dict(cluster: Cluster) -> dict[str, Any]:

@@ -6,6 +6,7 @@ divides grows with the tokens of a micro-batch, and the one recording serves eve
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -103,6 +104,11 @@ def weights_of(kernel: Kernel) -> list[Weight]:
     return [weight for each in kernel.reads if (weight := each.value.weight) and len(weight.shape) > 1]
 
 
+def listed_experts(modules: Iterable[str]) -> int:
+    """How many members of a list of experts these paths lie in. 0 for experts that are stacked in one weight."""
+    return sum(map(str.isdigit, {path.partition("experts.")[2].partition(".")[0] for path in modules}))
+
+
 @dataclass(eq=False, slots=True)
 class Unit:
     """A repeated block, or all that comes before the blocks, or after them. Like blocks share one."""
@@ -150,6 +156,9 @@ class Work:
     def units(self) -> list[Unit]:
         """Each distinct one."""
         return list(dict.fromkeys((self.first, *self.blocks, self.last)))
+
+    def is_block(self, unit: Unit) -> bool:
+        return unit is not self.first and unit is not self.last
 
     @cached_property
     def experts_run(self) -> float:

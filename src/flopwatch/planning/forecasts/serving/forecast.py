@@ -10,7 +10,7 @@ from functools import cached_property
 from flopwatch.hardware.room import Room, room_on
 from flopwatch.planning.forecasts.checked import Errors, cluster_warnings, errors_for
 from flopwatch.planning.forecasts.layout import stages_of
-from flopwatch.planning.forecasts.serving.costs import Server
+from flopwatch.planning.forecasts.serving.costs import Server, StepCost
 from flopwatch.planning.forecasts.serving.layout import ServingLayout
 from flopwatch.report.records import Verdict
 
@@ -75,7 +75,7 @@ class Service(Server):
         requests = self._requests(batch)
         # Each stage works on its own part of the requests, while the other parts are in the other stages.
         together = math.ceil(requests / layout.pp)
-        decode, prefill = self.cost(self.decode, together), self.cost(self.prefill, 1)
+        decode, prefill = self.cost(self.decode, together), self._one_prompt
         parts = dict(zip(TOKEN_PARTS, decode[:4], strict=False))
         parts["launches"] = decode.seconds - decode.device
         if self.engine.continuous_batching:
@@ -130,6 +130,10 @@ class Service(Server):
         return math.ceil(batch / (self.layout.replicas * self.layout.groups))
 
     @cached_property
+    def _one_prompt(self) -> StepCost:
+        return self.cost(self.prefill, 1)
+
+    @cached_property
     def _activations(self) -> tuple[float, float]:
         return self.activation_bytes(self.prefill), self.activation_bytes(self.decode)
 
@@ -153,13 +157,15 @@ class Service(Server):
 
     @property
     def _buffers(self) -> int:
-        return round(self.rate["communication_buffer_bytes"]) * (self.layout.gpus > self.layout.replicas)
+        return round(self.rate["communication_buffer_bytes"]) * self._communicates
+
+    @property
+    def _communicates(self) -> bool:
+        return self.layout.gpus > self.layout.replicas
 
     def _warnings(self) -> tuple[str, ...]:
         layout, caches = self.layout, self.steps.caches
-        found = cluster_warnings(self.times, layout.tp, layout.groups)
-        if layout.gpus == layout.replicas:
-            found = [each for each in found if "PCIe, where" not in each]
+        found = cluster_warnings(self.times, layout.tp, layout.groups, self._communicates)
         unchecked = {
             "expert parallelism": layout.ep > 1,
             "pipeline stages": layout.pp > 1,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from flopwatch.planning.forecasts.layout import expert_fault, tensor_fault, undivided
+from flopwatch.planning.forecasts.layout import expert_fault, stage_fault, tensor_fault, undivided
 from flopwatch.planning.forecasts.work import Work
 
 
@@ -84,10 +84,9 @@ ENGINES = {
 def fault_of(layout: ServingLayout, work: Work) -> str:
     """Why this layout cannot serve the model. Empty if it can."""
     tp, ep = layout.tp, layout.ep
-    if layout.pp > max(len(work.blocks), 1):
-        return f"--pp {layout.pp} needs {layout.pp:,} blocks or more, and {work.name} has {len(work.blocks):,}."
     return (
-        tensor_fault(work, tp, may_copy_keys=True)
+        stage_fault(work, layout.pp)
+        or tensor_fault(work, tp, may_copy_keys=True)
         or expert_fault(work, ep)
         or (undivided(ep, "--ep", tp, "--tp {}") if ep < tp else undivided(tp, "--tp", ep, "--ep {}"))
     )
